@@ -1,0 +1,58 @@
+"""Attention within each segment of a flat token stream. Tensors are [tokens, heads, head_dim]."""
+
+import itertools
+from dataclasses import dataclass, field
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+@dataclass
+class Segments:
+    """Consecutive runs of tokens that attend only within themselves. Lengths stay on the host."""
+
+    lengths: list[int]
+    _cache: dict[tuple, Tensor] = field(default_factory=dict, repr=False, compare=False)
+
+    @property
+    def longest(self) -> int:
+        return max(self.lengths)
+
+    def offsets(self, device: torch.device) -> Tensor:
+        """int32 [segments + 1]"""
+        if (device,) not in self._cache:
+            self._remember((device,), list(itertools.accumulate(self.lengths, initial=0)))
+        return self._cache[device,]
+
+    def blocks(self, device: torch.device, size: int, work: str) -> Tensor:
+        """int32 [blocks, 3]: segment start, segment length and offset within it, the costliest block first.
+
+        A block's work is what lies "before" it in its segment, "after" it, or "all" of the segment.
+        """
+        key = (device, size, work)
+        if key not in self._cache:
+            starts = itertools.accumulate(self.lengths, initial=0)
+            blocks = [(start, n, offset) for start, n in zip(starts, self.lengths) for offset in range(0, n, size)]
+            cost = {"before": lambda b: b[2], "after": lambda b: b[1] - b[2], "all": lambda b: b[1]}[work]
+            self._remember(key, sorted(blocks, key=cost, reverse=True))
+        return self._cache[key]
+
+    def _remember(self, key: tuple, values: list) -> None:
+        self._cache[key] = torch.tensor(values, dtype=torch.int32).to(key[0], non_blocking=True)
+
+
+def attention_reference(query: Tensor, key: Tensor, value: Tensor, segments: Segments, causal: bool) -> Tensor:
+    """PyTorch's SDPA on each run of equally long segments. It runs anywhere and builds no mask."""
+    repeats = query.shape[1] // key.shape[1]
+    if repeats > 1 and query.is_cuda:
+        # The memory-efficient kernel, the only fused one on old cards and in float32, takes no grouped heads.
+        key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
+    runs = [(length, len(list(run))) for length, run in itertools.groupby(segments.lengths)]
+    sizes = [length * count for length, count in runs]
+    outputs = []
+    for (length, count), *parts in zip(runs, query.split(sizes), key.split(sizes), value.split(sizes)):
+        q, k, v = (part.unflatten(0, (count, length)).transpose(1, 2) for part in parts)
+        output = F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1])
+        outputs.append(output.transpose(1, 2).flatten(0, 1))
+    return torch.cat(outputs)

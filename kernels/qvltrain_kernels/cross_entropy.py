@@ -1,0 +1,112 @@
+"""The output head and its cross-entropy, a chunk of tokens at a time, so that the full logits never exist."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qvltrain_kernels.dispatch import triton_runs_on
+from qvltrain_kernels.linear import add_product_
+
+GPU_CHUNK_BYTES = 2**30
+CPU_CHUNK_BYTES = 2**26
+
+
+def token_losses(hidden: Tensor, head: Tensor, labels: Tensor, temperature: float = 1.0) -> Tensor:
+    """Each token's float32 cross-entropy of hidden @ head' / temperature. Backward makes the logits again."""
+    return _TokenLosses.apply(hidden, head, labels, temperature)
+
+
+def weighted_loss(hidden: Tensor, head: Tensor, labels: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """The sum of weights × losses, and the detached losses.
+
+    Knowing the weights, this takes the gradient while each chunk's logits exist: three products instead of four.
+    """
+    if torch.is_grad_enabled() and (hidden.requires_grad or head.requires_grad):
+        return _WeightedLoss.apply(hidden, head, labels, weights)
+    losses = token_losses(hidden, head, labels)
+    return (losses * weights).sum(), losses
+
+
+def softmax_losses_reference_(logits: Tensor, labels: Tensor, weights: Tensor | None, temperature: float) -> Tensor:
+    """Return each row's loss. With `weights`, also overwrite the logits with the weighted sum's gradient."""
+    log_probs = torch.log_softmax(logits.to(torch.promote_types(logits.dtype, torch.float32)) / temperature, dim=-1)
+    losses = -log_probs.gather(1, labels[:, None])
+    if weights is not None:
+        gradient = log_probs.exp_().scatter_add_(1, labels[:, None], -torch.ones_like(losses))
+        logits.copy_(gradient.mul_(weights[:, None] / temperature))
+    return losses[:, 0]
+
+
+def chunk_tokens(vocabulary: int, element_size: int, on_gpu: bool) -> int:
+    budget = GPU_CHUNK_BYTES if on_gpu else CPU_CHUNK_BYTES
+    return max(1, budget // (vocabulary * element_size * 64)) * 64
+
+
+def _sweep(
+    hidden: Tensor, head: Tensor, labels: Tensor, temperature: float, weights: Tensor | None, head_needs_grad: bool
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Losses and, given weights, the gradients of their weighted sum for hidden and head."""
+    softmax_losses_ = softmax_losses_reference_
+    if triton_runs_on(hidden.device):
+        from qvltrain_kernels import cross_entropy_triton
+
+        softmax_losses_ = cross_entropy_triton.softmax_losses_
+
+    wide = torch.promote_types(hidden.dtype, torch.float32)
+    losses = hidden.new_empty(len(hidden), dtype=wide)
+    grad_hidden = None if weights is None else torch.empty_like(hidden)
+    grad_head = head.new_zeros(head.shape, dtype=wide) if head_needs_grad else None
+    size = chunk_tokens(head.shape[0], hidden.element_size(), hidden.is_cuda)
+    for start in range(0, len(hidden), size):
+        chunk = slice(start, start + size)
+        logits = hidden[chunk] @ head.t()
+        losses[chunk] = softmax_losses_(logits, labels[chunk], None if weights is None else weights[chunk], temperature)
+        if grad_hidden is not None:
+            torch.mm(logits, head, out=grad_hidden[chunk])
+        if grad_head is not None:
+            add_product_(grad_head, logits.t(), hidden[chunk])
+        del logits
+    return losses, grad_hidden, grad_head
+
+
+def _deliver(head: Tensor, gradient: Tensor | None, scale: Tensor) -> Tensor | None:
+    main_grad = getattr(head, "main_grad", None)
+    if gradient is None:
+        return None
+    if main_grad is None:
+        return gradient.mul_(scale).to(head.dtype)
+    main_grad.addcmul_(gradient, scale)
+    return None
+
+
+class _TokenLosses(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, head: Tensor, labels: Tensor, temperature: float) -> Tensor:
+        ctx.save_for_backward(hidden, labels)
+        ctx.head, ctx.temperature = head, temperature
+        return _sweep(hidden, head, labels, temperature, None, False)[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, labels = ctx.saved_tensors
+        _, grad_hidden, grad_head = _sweep(
+            hidden, ctx.head, labels, ctx.temperature, grad.contiguous(), ctx.needs_input_grad[1]
+        )
+        return grad_hidden, _deliver(ctx.head, grad_head, grad.new_ones(())), None, None
+
+
+class _WeightedLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, head: Tensor, labels: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        losses, grad_hidden, grad_head = _sweep(hidden, head, labels, 1.0, weights, ctx.needs_input_grad[1])
+        ctx.save_for_backward(grad_hidden, grad_head)
+        ctx.head = head
+        ctx.mark_non_differentiable(losses)
+        return (losses * weights).sum(), losses
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        grad_hidden, grad_head = ctx.saved_tensors
+        # Scaled in float32: rounding the one factor to 16 bits would bias every gradient alike.
+        return (grad_hidden * grad.reshape(1)).to(grad_hidden.dtype), _deliver(ctx.head, grad_head, grad), None, None

@@ -1,0 +1,35 @@
+"""Attention for one new token per sequence, over a shared prompt and the sequence's own tokens."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qvltrain_kernels.dispatch import triton_runs_on
+
+
+class DecodeLayout(NamedTuple):
+    prompt_starts: Tensor  # int32 [sequences], into the prompts' flat cache
+    prompt_lengths: Tensor  # int32 [sequences]
+    newest: Tensor  # int64 [1]: the last filled slot of the own cache. On the device, so a CUDA graph can replay it.
+
+
+def decode_attention_reference(query: Tensor, prompts: Tensor, own: Tensor, layout: DecodeLayout) -> Tensor:
+    within = torch.arange(int(layout.prompt_lengths.max()), device=query.device)
+    visible = within < layout.prompt_lengths[:, None]
+    gathered = prompts[:, (layout.prompt_starts[:, None] + within) * visible]
+    filled = own[:, : int(layout.newest) + 1].transpose(1, 2)
+    key, value = torch.cat([gathered, filled], dim=2).transpose(2, 3)
+    mask = F.pad(visible, (0, filled.shape[2]), value=True)[:, None, None]
+    grouped = query.unflatten(1, (key.shape[1], -1))
+    return F.scaled_dot_product_attention(grouped, key, value, mask).flatten(1, 2)
+
+
+def decode_attention(query: Tensor, prompts: Tensor, own: Tensor, layout: DecodeLayout) -> Tensor:
+    """Keys and values are stacked: prompts [2, tokens, heads, dim], own [2, slots, sequences, heads, dim]."""
+    if not triton_runs_on(query.device):
+        return decode_attention_reference(query, prompts, own, layout)
+    from qvltrain_kernels import decode_triton
+
+    return decode_triton.decode_attention(query, prompts, own, layout)

@@ -1,0 +1,16 @@
+"""Decides between a Triton kernel and its PyTorch reference."""
+
+import functools
+import importlib.util
+import os
+
+import torch
+
+
+@functools.cache
+def triton_runs_on(device: torch.device) -> bool:
+    if importlib.util.find_spec("triton") is None:
+        return False
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return os.environ.get("TRITON_INTERPRET") == "1"

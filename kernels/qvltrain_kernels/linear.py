@@ -1,0 +1,142 @@
+"""Several linear maps of one input as a single autograd node, with their LoRA branches.
+
+Against separate `F.linear` calls this saves the passes that add up input gradients, LoRA outputs and weight
+gradients: each sum happens inside a matrix product. A weight with a float32 `main_grad` attribute has its gradient
+added there, and autograd never sees it.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+class Projection(NamedTuple):
+    """y = x weight' + bias + lora_scale (x lora_a') lora_b'"""
+
+    weight: Tensor
+    bias: Tensor | None = None
+    lora_a: Tensor | None = None
+    lora_b: Tensor | None = None
+    lora_scale: float = 1.0
+
+
+def project_reference(x: Tensor, projections: Sequence[Projection]) -> tuple[Tensor, ...]:
+    outputs = []
+    for weight, bias, lora_a, lora_b, scale in projections:
+        output = F.linear(x, weight, bias)
+        if lora_a is not None and lora_b is not None:
+            output = output.addmm(F.linear(x, lora_a), lora_b.t(), alpha=scale)
+        outputs.append(output)
+    return tuple(outputs)
+
+
+def project(
+    x: Tensor, projections: Sequence[Projection], remake_input: Callable[[], Tensor] | None = None
+) -> tuple[Tensor, ...]:
+    """Apply each projection to x [tokens, features]. With `remake_input`, backward calls it instead of keeping x."""
+    tensors = [tensor for projection in projections for tensor in projection[:4]]
+    down = _lora_down(x, projections)
+    outputs = _Project.apply(x, down, projections, remake_input, *tensors)
+    # The products come after the node has saved its inputs. Activation checkpointing stops replaying a region once
+    # everything is saved, so it skips the region's last product.
+    with torch.no_grad():
+        for output, projection, low_rank in zip(outputs, projections, _split_by_rank(down, projections)):
+            if projection.bias is None:
+                torch.mm(x, projection.weight.t(), out=output)
+            else:
+                torch.addmm(projection.bias, x, projection.weight.t(), out=output)
+            if projection.lora_b is not None:
+                output.addmm_(low_rank, projection.lora_b.t(), alpha=projection.lora_scale)
+    return outputs
+
+
+def add_product_(total: Tensor, left: Tensor, right: Tensor, alpha: float = 1.0) -> None:
+    """total += alpha left @ right, where total may be wider than the factors."""
+    if total.dtype == left.dtype:
+        total.addmm_(left, right, alpha=alpha)
+    elif total.is_cuda and torch.cuda.get_device_capability(total.device) >= (8, 0):
+        torch.addmm(total, left, right, total.dtype, alpha=alpha, out=total)
+    else:
+        total.add_(left @ right, alpha=alpha)
+
+
+def weight_gradient(weight: Tensor, grad_output: Tensor, x: Tensor, alpha: float = 1.0) -> Tensor | None:
+    main_grad = getattr(weight, "main_grad", None)
+    if main_grad is None:
+        gradient = grad_output.t() @ x
+        return gradient if alpha == 1.0 else gradient.mul_(alpha)
+    add_product_(main_grad, grad_output.t(), x, alpha)
+    return None
+
+
+def _stacked_lora_a(projections: Sequence[Projection]) -> Tensor | None:
+    matrices = [projection.lora_a for projection in projections if projection.lora_a is not None]
+    if not matrices:
+        return None
+    return matrices[0] if len(matrices) == 1 else torch.cat(matrices)
+
+
+@torch.no_grad()
+def _lora_down(x: Tensor, projections: Sequence[Projection]) -> Tensor:
+    """Every adapter's x lora_a', side by side, from one read of x."""
+    stacked = _stacked_lora_a(projections)
+    return x.new_empty(len(x), 0) if stacked is None else x @ stacked.t()
+
+
+def _split_by_rank(stacked: Tensor, projections: Sequence[Projection], dim: int = 1) -> Sequence[Tensor]:
+    return stacked.split([0 if p.lora_a is None else p.lora_a.shape[0] for p in projections], dim)
+
+
+class _Project(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        down: Tensor,
+        projections: Sequence[Projection],
+        remake_input: Callable[[], Tensor] | None,
+        *tensors: Tensor | None,
+    ) -> tuple[Tensor, ...]:
+        ctx.needs_x = any(ctx.needs_input_grad[4::4]) or any(ctx.needs_input_grad[6::4])
+        # The parameters themselves, not saved copies: sharding engines refill these very objects before backward.
+        ctx.projections = projections
+        ctx.remake_input = remake_input if ctx.needs_x else None
+        ctx.save_for_backward(x if ctx.needs_x and remake_input is None else None, down)
+        return tuple(x.new_empty(len(x), projection.weight.shape[0]) for projection in projections)
+
+    @staticmethod
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        x, down = ctx.saved_tensors
+        if ctx.remake_input is not None:
+            x, ctx.remake_input = ctx.remake_input(), None
+        projections: Sequence[Projection] = ctx.projections
+        grad_x: Tensor | None = None
+        grad_downs = []
+        grads: list[Tensor | None] = [None] * (4 * len(projections))
+        needed = ctx.needs_input_grad[4:]
+        for number, (projection, grad, low_rank) in enumerate(
+            zip(projections, grad_outputs, _split_by_rank(down, projections))
+        ):
+            if ctx.needs_input_grad[0]:
+                grad_x = grad @ projection.weight if grad_x is None else grad_x.addmm_(grad, projection.weight)
+            if needed[4 * number]:
+                grads[4 * number] = weight_gradient(projection.weight, grad, x)
+            if needed[4 * number + 1]:
+                grads[4 * number + 1] = grad.sum(0)
+            if projection.lora_b is not None:
+                grad_downs.append((grad @ projection.lora_b).mul_(projection.lora_scale))
+                if needed[4 * number + 3]:
+                    grads[4 * number + 3] = weight_gradient(projection.lora_b, grad, low_rank, projection.lora_scale)
+
+        stacked_a = _stacked_lora_a(projections)
+        if stacked_a is not None:
+            grad_down = torch.cat(grad_downs, dim=1)
+            if grad_x is not None:
+                grad_x.addmm_(grad_down, stacked_a)
+            if any(needed[2::4]):
+                for number, grad_a in enumerate(_split_by_rank(grad_down.t() @ x, projections, dim=0)):
+                    grads[4 * number + 2] = grad_a if needed[4 * number + 2] else None
+        return grad_x, None, None, None, *grads

@@ -1,0 +1,105 @@
+"""The memory-bound operations between matrix products, in three interchangeable forms: plain, compiled and Liger's.
+
+Only these small functions are compiled. They hold no module and no collective, so they work unchanged under every
+sharding engine, and one graph serves every layer and every token count.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * weight).to(x.dtype)
+
+
+def add_rms_norm(x: Tensor, update: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    x = x + update
+    return x, rms_norm(x, weight, eps)
+
+
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    return F.layer_norm(x, weight.shape, weight, bias, eps)
+
+
+def add_layer_norm(x: Tensor, update: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    x = x + update
+    return x, layer_norm(x, weight, bias, eps)
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return F.silu(gate) * up
+
+
+def gelu_tanh(x: Tensor) -> Tensor:
+    return F.gelu(x, approximate="tanh")
+
+
+@dataclass(frozen=True)
+class Pointwise:
+    name: str = "plain"
+    rms_norm: Callable[..., Tensor] = rms_norm
+    add_rms_norm: Callable[..., tuple[Tensor, Tensor]] = add_rms_norm
+    layer_norm: Callable[..., Tensor] = layer_norm
+    add_layer_norm: Callable[..., tuple[Tensor, Tensor]] = add_layer_norm
+    swiglu: Callable[..., Tensor] = swiglu
+    gelu_tanh: Callable[..., Tensor] = gelu_tanh
+
+
+def _compile_for_any_token_count(function: Callable[..., Any]) -> Callable[..., Any]:
+    # Mixed-order reduction guards on the token count, which would compile again for a short micro-batch.
+    graph = torch.compile(function, fullgraph=True, dynamic=False, options={"triton.mix_order_reduction": False})
+
+    def call(*arguments: Any) -> Any:
+        if not torch.is_grad_enabled():
+            # One inference graph then serves frozen towers, validation and recomputation alike.
+            arguments = tuple(a.detach() if isinstance(a, Tensor) else a for a in arguments)
+        for argument in arguments:
+            if isinstance(argument, Tensor) and argument.ndim == 2:
+                torch._dynamo.maybe_mark_dynamic(argument, 0)
+        return graph(*arguments)
+
+    return call
+
+
+@functools.cache
+def compiled() -> Pointwise:
+    functions = (rms_norm, add_rms_norm, layer_norm, add_layer_norm, swiglu, gelu_tanh)
+    # Each width, precision and pattern of frozen inputs is a graph, and one process may train several models.
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
+    return Pointwise("compiled", *(_compile_for_any_token_count(function) for function in functions))
+
+
+@functools.cache
+def liger() -> Pointwise:
+    from liger_kernel.ops.fused_add_rms_norm import LigerFusedAddRMSNormFunction
+    from liger_kernel.ops.layer_norm import LigerLayerNormFunction
+    from liger_kernel.ops.rms_norm import LigerRMSNormFunction
+    from liger_kernel.ops.swiglu import LigerSiLUMulFunction
+
+    # "gemma" casting is Liger's name for float32 arithmetic throughout.
+    def liger_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return LigerRMSNormFunction.apply(x, weight, eps, 0.0, "gemma", False, None)
+
+    def liger_add_rms_norm(x: Tensor, update: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        normed, total = LigerFusedAddRMSNormFunction.apply(update, x, weight, eps, 0.0, "gemma", False)
+        return total, normed
+
+    def liger_add_layer_norm(x: Tensor, update: Tensor, *norm: Any) -> tuple[Tensor, Tensor]:
+        x = x + update
+        return x, LigerLayerNormFunction.apply(x, *norm)
+
+    return Pointwise(
+        "liger",
+        liger_rms_norm,
+        liger_add_rms_norm,
+        LigerLayerNormFunction.apply,
+        liger_add_layer_norm,
+        LigerSiLUMulFunction.apply,
+    )

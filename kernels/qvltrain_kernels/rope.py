@@ -1,0 +1,77 @@
+"""Rotary position embedding over a flat token stream, with an optional RMS norm per head before it.
+
+`x` is [tokens, heads, head_dim]; `cos` and `sin` are float32 [tokens, head_dim / 2]. M-RoPE and the vision tower's
+2-D RoPE differ only in how those two tables are made.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qvltrain_kernels.dispatch import triton_runs_on
+
+
+def rope_reference(x: Tensor, cos: Tensor, sin: Tensor, norm_weight: Tensor | None = None, eps: float = 1e-6) -> Tensor:
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    if norm_weight is not None:
+        wide = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * norm_weight
+    first, second = wide.chunk(2, dim=-1)
+    cos, sin = cos[:, None], sin[:, None]
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
+
+
+def rope(x: Tensor, cos: Tensor, sin: Tensor, norm_weight: Tensor | None = None, eps: float = 1e-6) -> Tensor:
+    if not triton_runs_on(x.device):
+        return rope_reference(x, cos, sin, norm_weight, eps)
+    return _Rope.apply(x, cos.contiguous(), sin.contiguous(), norm_weight, eps)
+
+
+def rope_packed(qkv: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Split [tokens, 3, heads, head_dim] into rotated queries, rotated keys and values."""
+    if triton_runs_on(qkv.device) and qkv.requires_grad:
+        return _PackedRope.apply(qkv, cos.contiguous(), sin.contiguous())
+    query, key, value = qkv.unbind(1)
+    return rope(query, cos, sin), rope(key, cos, sin), value
+
+
+class _Rope(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, norm_weight: Tensor | None, eps: float) -> Tensor:
+        from qvltrain_kernels.rope_triton import rotate
+
+        ctx.eps = eps
+        ctx.save_for_backward(None if norm_weight is None else x, cos, sin, norm_weight)
+        return rotate(x, cos, sin, norm_weight=norm_weight, eps=eps)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        from qvltrain_kernels.rope_triton import rotate, rotate_normed_backward
+
+        x, cos, sin, norm_weight = ctx.saved_tensors
+        if norm_weight is None:
+            return rotate(grad, cos, sin, inverse=True), None, None, None, None
+        grad_x, grad_weight = rotate_normed_backward(grad, x, cos, sin, norm_weight, ctx.eps, ctx.needs_input_grad[3])
+        return grad_x, None, None, grad_weight, None
+
+
+class _PackedRope(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, qkv: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        from qvltrain_kernels.rope_triton import rotate
+
+        ctx.save_for_backward(cos, sin)
+        # A view of the values would keep the unrotated queries and keys alive until backward.
+        return rotate(qkv[:, 0], cos, sin), rotate(qkv[:, 1], cos, sin), rotate(qkv[:, 2], None, None)
+
+    @staticmethod
+    def backward(ctx: Any, grad_query: Tensor, grad_key: Tensor, grad_value: Tensor) -> tuple[Tensor, None, None]:
+        from qvltrain_kernels.rope_triton import rotate
+
+        cos, sin = ctx.saved_tensors
+        tokens, heads, head_dim = grad_query.shape
+        grad = grad_query.new_empty(tokens, 3, heads, head_dim)
+        rotate(grad_query, cos, sin, inverse=True, out=grad[:, 0])
+        rotate(grad_key, cos, sin, inverse=True, out=grad[:, 1])
+        rotate(grad_value, None, None, out=grad[:, 2])
+        return grad, None, None
