@@ -1,0 +1,176 @@
+"""YAML, dicts and `key=value` overrides in; a checked `Config` out."""
+
+import codecs
+import copy
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from qvltrain.config.fields import build, walk
+from qvltrain.config.schema import Config
+from qvltrain.errors import UserError
+
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
+
+TASKS = ("sft", "grpo", "embedding", "reranker")
+# Written into a run's config.yaml as a record; not a setting.
+VERSIONS_KEY = "versions"
+
+
+def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
+    """Read and check a config: a YAML file, the name of a shipped one, a dict or a `Config`."""
+    if isinstance(source, Config):
+        # Its strings are final: escape them, so that only overrides are interpolated.
+        values = _escaped(to_dict(source))
+    elif isinstance(source, DictConfig):
+        values = dict(OmegaConf.to_container(source))  # type: ignore[arg-type]
+    elif isinstance(source, Mapping):
+        values = copy.deepcopy(dict(source))
+    else:
+        values = _read_yaml(_locate(Path(source)))
+    values.pop(VERSIONS_KEY, None)
+    for override in [overrides] if isinstance(overrides, str) else overrides:
+        _apply_override(values, override)
+    config = build(Config, _interpolate(values))
+    _check(config)
+    return config
+
+
+def to_dict(config: Config) -> dict[str, Any]:
+    return dataclasses.asdict(config)
+
+
+def to_yaml(config: Config, versions: Mapping[str, str] | None = None) -> str:
+    """The resolved config as text that loads to the same config."""
+    values = {name: value for name, value in to_dict(config).items() if name == config.task or name not in TASKS}
+    values = _escaped(values) | ({VERSIONS_KEY: dict(versions)} if versions else {})
+    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+
+
+def _check(config: Config) -> None:
+    if not config.model.path:
+        raise UserError("model.path: required (a model folder or a hub id)")
+    if not config.data.train:
+        raise UserError("data.train: required (a list of data files)")
+    if not config.output_dir:
+        raise UserError("output_dir: must not be empty")
+    for task in TASKS:
+        if task != config.task and getattr(config, task) != getattr(Config(), task):
+            raise UserError(f"{task}: this section is set, but task is {config.task}")
+    if config.validation.generate and config.task != "sft":
+        raise UserError(f"validation.generate: applies to task sft, not {config.task}")
+    if config.checkpoint.merge_lora and not (config.model.lora or config.model.adapter):
+        raise UserError("checkpoint.merge_lora: there is no adapter to merge; set model.lora")
+
+
+def _locate(path: Path) -> Path:
+    if path.exists():
+        return path
+    package = Path(__file__).parents[1]
+    # Inside the package when installed from a wheel, beside it in a checkout.
+    for shipped in (package / "configs", package.parent / "configs"):
+        candidate = shipped / f"{path.name.removesuffix('.yaml')}.yaml"
+        if str(path.parent) in (".", "configs") and candidate.is_file():
+            return candidate
+    raise UserError(f"{path}: no such config file")
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"the key {key.value} stands twice", problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+# A folder named 2026-01-31 is text, not a date.
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
+
+
+def _read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        raw = path.read_bytes()
+        utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        values = yaml.load(raw.decode("utf-16" if utf16 else "utf-8-sig"), _Loader)
+    except OSError as error:
+        raise UserError(f"{path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise UserError(f"{path}:{line}: not UTF-8 text; save the file as UTF-8") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise UserError(f"{path}:{line}: not valid YAML: {error.problem}") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise UserError(f"{path}: not valid YAML: {str(error).splitlines()[0]}") from None
+    if not isinstance(values, dict):
+        raise UserError(f"{path}: expected keys such as model and data at the top level")
+    return values
+
+
+def _text_keys() -> set[str]:
+    return {key for key, field in walk(Config) if field.metadata.get("text")}
+
+
+def _apply_override(values: dict[str, Any], override: str) -> None:
+    key, equals, text = override.partition("=")
+    if not equals or not key:
+        raise UserError(f"{override}: an override is written key=value")
+    value: Any = text
+    if key not in _text_keys() or text == "null":
+        try:
+            value = yaml.load(text, _Loader)
+        except yaml.YAMLError:
+            raise UserError(f"{key}: cannot read the value {text!r}") from None
+    if key == "batch.rows" and value is not None and isinstance(values.get("batch"), dict):
+        values["batch"].pop("tokens", None)
+    for name in reversed(key.split(".")):
+        value = {name: value}
+    _merge(values, value)
+
+
+def _merge(values: dict[Any, Any], update: dict[Any, Any]) -> None:
+    for name, value in update.items():
+        # An override spells the key 256 as text.
+        name = next((known for known in values if str(known) == str(name)), name)
+        if value and isinstance(value, dict) and isinstance(values.get(name), dict):
+            _merge(values[name], value)
+        else:
+            values[name] = value
+
+
+def _map_strings(value: Any, change: Any, key: str = "") -> Any:
+    if isinstance(value, Mapping):
+        return {name: _map_strings(item, change, f"{key}.{name}".lstrip(".")) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_map_strings(item, change, key) for item in value]
+    return change(key, os.fspath(value)) if isinstance(value, str | os.PathLike) else value
+
+
+def _escaped(values: dict[str, Any]) -> dict[str, Any]:
+    prose = _text_keys()
+    return _map_strings(values, lambda key, text: text if key in prose else text.replace("${", "\\${"))
+
+
+def _interpolate(values: dict[str, Any]) -> dict[str, Any]:
+    """Resolve OmegaConf's ${...} everywhere but in prose."""
+    prose = _text_keys()
+
+    def resolve(key: str, text: str) -> Any:
+        if key in prose or "${" not in text:
+            return text
+        try:
+            context = _map_strings(values, lambda name, item: "" if name in prose else item)
+            return OmegaConf.create({**context, "_resolved": text})["_resolved"]
+        except OmegaConfBaseException as error:
+            raise UserError(f"{key}: cannot resolve {text}: {str(error).splitlines()[0]}") from None
+
+    return _map_strings(values, resolve)

@@ -1,0 +1,138 @@
+"""The keys that every task shares. docs/configuration.md describes each."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from qvltrain.config.data import DataConfig
+from qvltrain.config.embedding import EmbeddingConfig, RerankerConfig
+from qvltrain.config.fields import option
+from qvltrain.config.grpo import GRPOConfig
+from qvltrain.config.parallel import ParallelConfig
+from qvltrain.config.slurm import SlurmConfig
+from qvltrain.errors import UserError
+
+Part = Literal["vision", "aligner", "language"]
+
+
+@dataclass
+class LoraConfig:
+    rank: int = option(16, at_least=1)
+    alpha: float = option(32.0, above=0)
+    dropout: float = option(0.0, at_least=0, below=1)
+    targets: list[str] = option([])
+
+
+@dataclass
+class ModelConfig:
+    path: str = option("", free=True)  # A run is tied to the model's content, which may move.
+    freeze: list[Part] = option(["vision", "aligner"])
+    lora: LoraConfig | None = None
+    adapter: str | None = None
+    recompute: Literal["auto", "none", "cheap", "mlp", "full"] = option("auto", free=True)
+    compile: bool | Literal["auto"] = option("auto", free=True)
+    attention: Literal["auto", "flash_attn", "triton", "varlen", "sdpa"] = option("auto", free=True)
+
+
+@dataclass
+class BatchConfig:
+    rows: int | None = option(64, at_least=1)
+    tokens: int | None = option(None, at_least=1)
+    micro_tokens: int = option(16384, at_least=1, free=True)
+
+    def __post_init__(self) -> None:
+        if self.tokens is not None:
+            self.rows = None
+        elif self.rows is None:
+            raise UserError("batch.rows: set it, or batch.tokens")
+
+
+@dataclass
+class OptimConfig:
+    name: Literal["adamw", "sgd"] = "adamw"
+    lr: float = option(1e-5, at_least=0)
+    vision_lr: float | None = option(None, at_least=0)
+    aligner_lr: float | None = option(None, at_least=0)
+    weight_decay: float = option(0.1, at_least=0)
+    betas: list[float] = option([0.9, 0.95], at_least=0, below=1)
+    eps: float = option(1e-8, above=0)
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    warmup_ratio: float = option(0.0, at_least=0, at_most=1)
+    warmup_steps: int = option(0, at_least=0)
+    min_lr_ratio: float = option(0.0, at_least=0, at_most=1)
+    clip: float | None = option(1.0, at_least=0)
+    max_skipped_steps: int = option(10, at_least=1, free=True)
+
+    def __post_init__(self) -> None:
+        if len(self.betas) != 2:
+            raise UserError(f"optim.betas: expected two numbers, got {self.betas}")
+        if self.warmup_ratio and self.warmup_steps:
+            raise UserError("optim.warmup_steps: set it or optim.warmup_ratio, not both")
+
+
+@dataclass
+class TrainerConfig:
+    max_steps: int = option(-1, at_least=-1)
+    max_epochs: int | None = option(None, at_least=-1)
+    accelerator: Literal["auto", "cpu", "gpu", "cuda"] = "auto"
+    devices: int | list[int] | Literal["auto"] = option("auto", at_least=-1)
+    num_nodes: int = option(1, at_least=1)
+    precision: Literal["auto", "32-true", "32", "bf16-mixed", "bf16-true", "bf16", "16-mixed", "16"] = "auto"
+    log_every_n_steps: int = option(1, at_least=1)
+    val_check_interval: int | None = option(None, at_least=1)
+    logger: list[Literal["tensorboard", "csv", "wandb", "mlflow", "comet"]] = option([])
+    enable_progress_bar: bool = True
+
+    def __post_init__(self) -> None:
+        if self.max_epochs is None:
+            # One epoch by default; but, as in Lightning and ms-swift, a step limit alone is not cut short by it.
+            self.max_epochs = 1 if self.max_steps == -1 else -1
+        if self.max_steps == self.max_epochs == -1:
+            raise UserError("trainer.max_steps: the schedule needs an end; set it or trainer.max_epochs")
+        if self.devices in (0, []):
+            raise UserError(f"trainer.devices: expected at least one device, got {self.devices}")
+
+
+@dataclass
+class CheckpointConfig:
+    every_n_steps: int = option(500, at_least=0)
+    keep: int = option(2, at_least=1)
+    enabled: bool = True
+    optimizer: bool = True
+    monitor: str | None = None
+    mode: Literal["auto", "min", "max"] = "auto"
+    merge_lora: bool = False
+
+
+@dataclass
+class ValidationConfig:
+    generate: bool = False
+    max_new_tokens: int = option(256, at_least=1)
+
+
+@dataclass
+class SFTConfig:
+    channel_weights: dict[str, float] = option({}, at_least=0)
+
+
+@dataclass
+class Config:
+    """A whole run. `load_config` makes a checked one from YAML, a dict or one of these."""
+
+    task: Literal["sft", "grpo", "embedding", "reranker"] = "sft"
+    output_dir: str = option("runs/demo", free=True)
+    seed: int = option(42, at_least=0, below=2**32)
+    resume: str = option("auto", free=True)
+    demo_dir: str | None = option(None, free=True)
+    model: ModelConfig = option(ModelConfig())
+    data: DataConfig = option(DataConfig())
+    batch: BatchConfig = option(BatchConfig())
+    optim: OptimConfig = option(OptimConfig())
+    parallel: ParallelConfig = option(ParallelConfig(), free=True)
+    trainer: TrainerConfig = option(TrainerConfig(), free=True)
+    checkpoint: CheckpointConfig = option(CheckpointConfig(), free=True)
+    validation: ValidationConfig = option(ValidationConfig(), free=True)
+    slurm: SlurmConfig = option(SlurmConfig(), free=True)
+    sft: SFTConfig = option(SFTConfig())
+    embedding: EmbeddingConfig = option(EmbeddingConfig())
+    reranker: RerankerConfig = option(RerankerConfig())
+    grpo: GRPOConfig = option(GRPOConfig())

@@ -1,0 +1,89 @@
+"""The whole model: a plain module whose forward takes one flat micro-batch."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+
+from qvltrain.model.architecture import Architecture
+from qvltrain.model.attention import Attention
+from qvltrain.model.inputs import MicroBatch, Pictures
+from qvltrain.model.layers import Block, Context, Table
+from qvltrain.model.text import TextModel
+from qvltrain.model.vision import VisionModel
+from qvltrain_kernels.attention import Segments, attention_reference
+from qvltrain_kernels.pointwise import Pointwise
+
+# (final hidden states of the local tokens, the output matrix) -> whatever the task wants of the pass
+Head = Callable[[Tensor, Tensor], Any]
+
+
+class SequenceGroup(Protocol):
+    """The ranks that share one token stream."""
+
+    def attend(self, attention: Attention, query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tensor: ...
+
+    def exchange(self, rows: Tensor, send_counts: list[int], receive_counts: list[int]) -> Tensor: ...
+
+
+class Network(nn.Module):
+    def __init__(self, architecture: Architecture, with_head: bool = True) -> None:
+        super().__init__()
+        self.architecture = architecture
+        text = architecture.text
+        self.visual = None if architecture.vision is None else VisionModel(architecture.vision)
+        self.language = TextModel(text)
+        # A tied head is no parameter of its own, so nothing can untie it.
+        self.lm_head = Table(text.vocabulary, text.hidden) if with_head and not text.tied else None
+        self.ops = Pointwise()
+        self.attention: Attention = attention_reference
+        self.sequence_group: SequenceGroup | None = None
+
+    @property
+    def head_weight(self) -> Tensor:
+        return (self.language.embed_tokens if self.lm_head is None else self.lm_head).weight
+
+    def blocks(self) -> list[Block]:
+        return [module for module in self.modules() if isinstance(module, Block)]
+
+    def forward(
+        self, batch: MicroBatch, head: Head, on_keys: Callable[[int, Tensor, Tensor], None] | None = None
+    ) -> Any:
+        """`head` runs in here because a sharded output matrix is whole only during forward.
+
+        `on_keys` is shown each layer's keys and values, to fill a cache.
+        """
+
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            if on_keys is not None:
+                on_keys(layer, key, value)
+            if self.sequence_group is None:
+                return self.attention(query, key, value, batch.segments, True)
+            return self.sequence_group.attend(self.attention, query, key, value, batch.segments)
+
+        context = Context(*self.language.angles(batch.positions), attend, self.ops)
+        if batch.pictures is None:
+            hidden = self.language(batch.ids, context)
+        else:
+            hidden = self.language(batch.ids, context, batch.pictures.slots, self._features(batch.pictures).unbind(1))
+        return head(hidden, self.head_weight)
+
+    def _features(self, pictures: Pictures) -> Tensor:
+        """The features of this rank's picture tokens. A stand-in picture yields none, but stays in the graph."""
+        assert self.visual is not None
+
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            return self.attention(query, key, value, pictures.segments, False)
+
+        features = self.visual(pictures, Context(*self.visual.angles(pictures.coordinates), attend, self.ops))
+        features = features.index_select(0, pictures.sources)
+        if self.sequence_group is None:
+            return features
+        return self.sequence_group.exchange(features, pictures.send_counts, pictures.receive_counts)
+
+
+def part_of(name: str) -> str:
+    """Every parameter belongs to exactly one of vision, aligner and language."""
+    if name.startswith(("visual.merger.", "visual.deepstack_merger_list.")):
+        return "aligner"
+    return "vision" if name.startswith("visual.") else "language"

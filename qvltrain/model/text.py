@@ -1,0 +1,99 @@
+"""The decoder of Qwen3-VL, which is also that of Qwen3, Qwen2 and SmolLM2."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from qvltrain.model.architecture import TextShape
+from qvltrain.model.layers import Block, Context, Linear, Remake, RMSNorm, Table, linears, rotary_frequencies
+from qvltrain_kernels.pointwise import Pointwise
+from qvltrain_kernels.rope import rope
+
+
+class TextAttention(nn.Module):
+    def __init__(self, shape: TextShape, layer: int) -> None:
+        super().__init__()
+        self.shape, self.layer = shape, layer
+        self.q_proj = Linear(shape.hidden, shape.heads * shape.head_dim, shape.qkv_bias)
+        self.k_proj = Linear(shape.hidden, shape.kv_heads * shape.head_dim, shape.qkv_bias)
+        self.v_proj = Linear(shape.hidden, shape.kv_heads * shape.head_dim, shape.qkv_bias)
+        self.o_proj = Linear(shape.heads * shape.head_dim, shape.hidden, shape.output_bias)
+        self.q_norm = RMSNorm(shape.head_dim, shape.eps) if shape.qk_norm else None
+        self.k_norm = RMSNorm(shape.head_dim, shape.eps) if shape.qk_norm else None
+
+    def forward(self, x: Tensor, context: Context, remake: Remake) -> Tensor:
+        projected = linears(x, self.q_proj, self.k_proj, self.v_proj, remake=remake)
+        query, key, value = (y.unflatten(1, (-1, self.shape.head_dim)) for y in projected)
+        query, key = (
+            rope(y, context.cos, context.sin, None if norm is None else norm.weight, self.shape.eps)
+            for y, norm in ((query, self.q_norm), (key, self.k_norm))
+        )
+        return self.o_proj(context.attend(self.layer, query, key, value).flatten(1))
+
+
+class TextMLP(nn.Module):
+    def __init__(self, shape: TextShape) -> None:
+        super().__init__()
+        self.gate_proj = Linear(shape.hidden, shape.mlp, bias=False)
+        self.up_proj = Linear(shape.hidden, shape.mlp, bias=False)
+        self.down_proj = Linear(shape.mlp, shape.hidden, bias=False)
+
+    def forward(self, x: Tensor, ops: Pointwise, remake: Remake) -> Tensor:
+        gate, up = linears(x, self.gate_proj, self.up_proj, remake=remake)
+        activate = functools.partial(ops.swiglu, gate, up)
+        return self.down_proj(activate(), activate if remake else None)
+
+
+class TextBlock(Block):
+    def __init__(self, shape: TextShape, layer: int) -> None:
+        super().__init__()
+        self.input_layernorm = RMSNorm(shape.hidden, shape.eps)
+        self.self_attn = TextAttention(shape, layer)
+        self.post_attention_layernorm = RMSNorm(shape.hidden, shape.eps)
+        self.mlp = TextMLP(shape)
+
+    def parts(self) -> tuple[RMSNorm, nn.Module, RMSNorm, nn.Module]:
+        return self.input_layernorm, self.self_attn, self.post_attention_layernorm, self.mlp
+
+
+class TextModel(nn.Module):
+    def __init__(self, shape: TextShape) -> None:
+        super().__init__()
+        self.shape = shape
+        self.embed_tokens = Table(shape.vocabulary, shape.hidden)
+        self.layers = nn.ModuleList(TextBlock(shape, layer) for layer in range(shape.layers))
+        self.norm = RMSNorm(shape.hidden, shape.eps)
+
+    def angles(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Cosines and sines of interleaved M-RoPE for positions [tokens, 3]."""
+        axes, frequencies = _mrope_layout(self.shape, positions.device)
+        angles = positions.index_select(1, axes).float() * frequencies
+        return angles.cos(), angles.sin()
+
+    def forward(
+        self, ids: Tensor, context: Context, slots: Tensor | None = None, features: Sequence[Tensor] = ()
+    ) -> Tensor:
+        """The first features replace the tokens at `slots`; the others (DeepStack) join after the first blocks."""
+        x = F.embedding(ids, self.embed_tokens.weight, self.shape.padding_id)
+        if slots is not None:
+            x = x.index_copy(0, slots, features[0])
+        update = torch.zeros_like(x)
+        for depth, block in enumerate(self.layers, start=1):
+            x, update = block(x, update, context)
+            if slots is not None and depth < len(features):
+                update = update.index_add(0, slots, features[depth])
+        return self.norm(x, update, context.ops)[1]
+
+
+@functools.cache
+@torch.inference_mode(False)
+def _mrope_layout(shape: TextShape, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Which of time, row and column each frequency turns with, and the frequencies."""
+    axes = torch.zeros(shape.head_dim // 2, dtype=torch.long)
+    if shape.mrope_section is not None:
+        for axis in (1, 2):
+            axes[axis : 3 * shape.mrope_section[axis] : 3] = axis
+    return axes.to(device), rotary_frequencies(shape.rope_theta, shape.head_dim).to(device)
