@@ -1,0 +1,5 @@
+import sys
+
+from qvltrain.cli import main
+
+sys.exit(main())

@@ -1,0 +1,35 @@
+"""The callbacks that every run has, under `qvltrain.fit` and a plain Trainer alike."""
+
+import logging
+
+import lightning as L
+from lightning.pytorch.callbacks import ModelCheckpoint, RichProgressBar, TQDMProgressBar
+
+from qvltrain.callbacks.checkpoint import Checkpointer
+from qvltrain.callbacks.metrics import MetricsLog
+from qvltrain.callbacks.progress import RunProgress
+from qvltrain.config import Config
+from qvltrain.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+def install_callbacks(trainer: L.Trainer, config: Config) -> None:
+    """Add ours, in place of Lightning's default progress bar and its pickling checkpointer."""
+    callbacks: list[L.Callback] = []
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if isinstance(callback, ModelCheckpoint):
+            if callback.state_key != ModelCheckpoint().state_key or callback.dirpath:
+                raise UserError(
+                    "ModelCheckpoint cannot save a sharded run; set the config's checkpoint section instead"
+                )
+            log.info("Checkpoints follow the config's checkpoint section, not Lightning's ModelCheckpoint")
+        elif type(callback) in (RichProgressBar, TQDMProgressBar):
+            callbacks.append(RunProgress())
+        elif not isinstance(callback, MetricsLog | Checkpointer):
+            callbacks.append(callback)
+    # The log first: a checkpoint must never be ahead of it.
+    callbacks.append(MetricsLog())
+    if config.checkpoint.enabled:
+        callbacks.append(Checkpointer())
+    trainer.callbacks = callbacks  # type: ignore[attr-defined]

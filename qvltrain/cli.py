@@ -1,0 +1,123 @@
+"""The `qvltrain` command. Each subcommand imports what it needs, so `--help` and a bad config answer at once."""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Callable, Sequence
+
+import qvltrain
+from qvltrain.config import Config, load_config
+from qvltrain.errors import RunFault, UserError
+
+Command = Callable[[argparse.Namespace], None]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    arguments, rest = parser.parse_known_args(argv)
+    # argparse gathers only one run of positional arguments; overrides may stand anywhere.
+    if rest and (not hasattr(arguments, "overrides") or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    arguments.overrides = [*getattr(arguments, "overrides", []), *rest]
+    try:
+        arguments.run(arguments)
+    except (UserError, RunFault) as error:
+        # Ranks agree on a user's error before raising it, so one per node says it.
+        if isinstance(error, RunFault) or _is_first_on_node():
+            print(f"qvltrain: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UserError) else 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _is_first_on_node() -> bool:
+    return os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", "0")) == "0"
+
+
+def _config(arguments: argparse.Namespace) -> Config:
+    return load_config(arguments.config, arguments.overrides)
+
+
+def _fit(arguments: argparse.Namespace) -> None:
+    config = _config(arguments)
+    qvltrain.fit(config)
+
+
+def _validate(arguments: argparse.Namespace) -> None:
+    config = _config(arguments)
+    metrics = qvltrain.validate(config)
+    if _is_first_on_node():
+        print(json.dumps(metrics))
+
+
+def _check(arguments: argparse.Namespace) -> None:
+    config = _config(arguments)
+    from qvltrain.check import run_check
+
+    run_check(config, arguments.html)
+
+
+def _plan(arguments: argparse.Namespace) -> None:
+    config = _config(arguments)
+    from qvltrain.planning import run_plan
+
+    run_plan(config, arguments.gpus, arguments.gpu_memory_gib, arguments.json)
+
+
+def _export(arguments: argparse.Namespace) -> None:
+    print(qvltrain.export(arguments.checkpoint, arguments.output, arguments.merge_lora, arguments.model))
+
+
+def _slurm(arguments: argparse.Namespace) -> None:
+    from qvltrain.parallel.slurm import run_slurm
+
+    run_slurm(arguments.config, arguments.overrides, arguments.submit)
+
+
+def _from_swift(arguments: argparse.Namespace) -> None:
+    from qvltrain.swift.convert import convert_script
+
+    print(convert_script(arguments.script), end="")
+
+
+def _check_rollout(arguments: argparse.Namespace) -> None:
+    config = _config(arguments)
+    from qvltrain.tasks.rollout_check import run_rollout_check
+
+    run_rollout_check(config)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="qvltrain", description="Train Qwen3-VL: SFT, GRPO, embeddings, rerankers.")
+    parser.add_argument("--version", action="version", version=qvltrain.__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(name: str, run: Command, summary: str, with_config: bool = True) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=summary, description=summary)
+        command.set_defaults(run=run)
+        if with_config:
+            command.add_argument("--config", required=True, help="a YAML file, or the name of a shipped config")
+            command.add_argument("overrides", nargs="*", metavar="key=value", help="such as optim.lr=2e-5")
+        return command
+
+    add("fit", _fit, "train, or go on from the newest checkpoint")
+    add("validate", _validate, "evaluate only, and print the metrics as JSON")
+    check = add("check", _check, "read all data and report on it; train nothing")
+    check.add_argument("--html", metavar="FILE", help="where to write the page of sample rows")
+    plan = add("plan", _plan, "predict memory and step time, without a GPU or weights")
+    plan.add_argument("--gpus", type=int, metavar="N", help="on all nodes together")
+    plan.add_argument("--gpu-memory-gib", type=float, metavar="G")
+    plan.add_argument("--json", action="store_true")
+    export = add("export", _export, "write a checkpoint as a Hugging Face folder or PEFT adapter", with_config=False)
+    export.add_argument("checkpoint", metavar="CHECKPOINT", help="a checkpoint, or a run's folder for its newest")
+    export.add_argument("--output", required=True, metavar="DIR")
+    export.add_argument("--merge-lora", action="store_true", help="write the whole model with the adapter merged in")
+    export.add_argument("--model", help="the model that the run started from, if it has moved")
+    slurm = add("slurm", _slurm, "print, or submit, the sbatch script")
+    slurm.add_argument("--submit", action="store_true")
+    from_swift = add("from-swift", _from_swift, "print the config that matches an ms-swift script", with_config=False)
+    from_swift.add_argument("script", metavar="SCRIPT.sh")
+    add("check-rollout", _check_rollout, "test a GRPO config's rollout engine on this machine")
+    return parser

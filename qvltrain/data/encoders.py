@@ -1,0 +1,45 @@
+"""What a task makes of a row."""
+
+import importlib
+
+from qvltrain.config import Config
+from qvltrain.data.conversation import parse_conversation
+from qvltrain.data.rows import Row
+from qvltrain.data.sequence import TokenSequence
+from qvltrain.data.template import Template
+from qvltrain.errors import RowError
+
+ENCODERS = {
+    "sft": "qvltrain.data.encoders:DialogueEncoder",
+    "embedding": "qvltrain.data.retrieval_rows:EmbeddingEncoder",
+    "reranker": "qvltrain.data.retrieval_rows:RerankerEncoder",
+    "grpo": "qvltrain.data.prompt_rows:PromptEncoder",
+}
+
+
+class RowEncoder:
+    packed = True  # Whether loaders pack the sequences into micro-batches, or leave that to the task.
+
+    def __init__(self, config: Config, template: Template) -> None:
+        self.config, self.template = config, template
+
+    def encode(self, row: Row) -> list[TokenSequence]:
+        """A pure function of the row that reads picture headers only. Raises RowError."""
+        raise NotImplementedError
+
+    def settings(self) -> object:
+        """Whatever outside the `data` section changes the result, as JSON values."""
+        return None
+
+
+class DialogueEncoder(RowEncoder):
+    def encode(self, row: Row) -> list[TokenSequence]:
+        sequence = self.template.limit_length(self.template.dialogue(parse_conversation(row)))
+        if not sequence.labels:
+            raise RowError("no labelled token: the row needs an assistant message that carries loss")
+        return [sequence]
+
+
+def encoder_for(config: Config, template: Template) -> RowEncoder:
+    module, name = ENCODERS[config.task].split(":")
+    return getattr(importlib.import_module(module), name)(config, template)

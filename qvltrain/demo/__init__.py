@@ -1,0 +1,32 @@
+"""The quickstart's inputs: a tiny untrained Qwen3-VL and handwritten digits, written out as ordinary files."""
+
+import shutil
+from pathlib import Path
+
+from filelock import FileLock
+
+from qvltrain.config import Config
+from qvltrain.errors import UserError
+
+
+def ensure_demo(config: Config) -> None:
+    """Write `demo_dir`, if the config names one that does not exist yet."""
+    if config.demo_dir is None:
+        return
+    folder = Path(config.demo_dir).expanduser().resolve()
+    if (folder / "model").is_dir():
+        return
+    from qvltrain.demo.digits import write_digits
+    from qvltrain.demo.tiny_model import write_tiny_model
+
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_name(f".{folder.name}.lock")):
+            if not (folder / "model").is_dir():
+                partial = folder.with_name(f".{folder.name}.partial")
+                shutil.rmtree(partial, ignore_errors=True)
+                write_digits(partial)
+                write_tiny_model(partial / "model")
+                partial.rename(folder)
+    except OSError as error:
+        raise UserError(f"demo_dir: cannot write {folder}: {error.strerror}") from None

@@ -1,0 +1,34 @@
+"""Rollouts from our own model."""
+
+import contextlib
+from collections.abc import Sequence
+
+from qvltrain.config import Config
+from qvltrain.parallel.engine import Engine
+from qvltrain.rollout.engine import RolloutEngine
+from qvltrain.rollout.generate import Completion, Generator, Request
+from qvltrain.rollout.sampling import Sampling
+
+
+class BuiltinEngine(RolloutEngine):
+    name = "builtin"
+
+    def __init__(self, config: Config, policy: Engine) -> None:
+        self.policy, self.prefill_tokens = policy, config.batch.micro_tokens
+        self.held = contextlib.ExitStack()
+        self.generator: Generator | None = None
+
+    def sync(self) -> None:
+        self.release()
+        self.generator = Generator(self.held.enter_context(self.policy.unsharded()), self.prefill_tokens)
+
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
+        assert self.generator is not None, "sync comes first"
+        return self.generator.generate(requests, sampling)
+
+    def release(self) -> None:
+        self.generator = None
+        self.held.close()
+
+    def close(self) -> None:
+        self.release()

@@ -1,0 +1,27 @@
+"""Picks the kernels that a run's device, precision and settings allow."""
+
+import importlib.util
+
+from qvltrain.config.schema import ModelConfig
+from qvltrain.errors import UserError
+from qvltrain.model.attention import choose_attention
+from qvltrain.parallel.engine import Engine
+from qvltrain.parallel.ulysses import Ulysses
+from qvltrain_kernels import pointwise
+from qvltrain_kernels.dispatch import triton_runs_on
+
+
+def equip(engine: Engine, config: ModelConfig) -> str:
+    """Give the engine's model its kernels and its sequence-parallel group, and say which."""
+    model, mesh = engine.model, engine.mesh
+    fused = engine.device.type == "cuda" and triton_runs_on(engine.device)
+    if config.compile is True or (config.compile == "auto" and fused):
+        model.ops = pointwise.compiled()
+    elif fused:
+        if importlib.util.find_spec("liger_kernel") is None:
+            raise UserError("model.compile: with compilation off, the GPU path needs the liger-kernel package")
+        model.ops = pointwise.liger()
+    attention, model.attention = choose_attention(config.attention, engine.device, engine.dtype)
+    if mesh.sequence_size > 1:
+        model.sequence_group = Ulysses(mesh.sequence_group)
+    return f"{model.ops.name} norms and activations, {attention} attention"
