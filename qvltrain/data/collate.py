@@ -106,6 +106,7 @@ class Collator:
             table_index=table_index,
             table_weight=table_weight,
             segments=Segments([rows * columns * per_token for rows, columns in grids]),
+            keys=[picture.span.key for picture in mine] or [None],
             sources=torch.from_numpy(sources),
             send_counts=np.bincount(tokens // width, minlength=self.sequence_size).tolist(),
             receive_counts=[len(part) for part in slots],

@@ -1,7 +1,7 @@
 """What the model takes: one flat token stream, built whole on the host by `qvltrain.data.collate`."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -51,6 +51,7 @@ class Pictures(Tensors):
     table_index: Tensor  # [patches, 4]: neighbours in the learned position table
     table_weight: Tensor  # [patches, 4]
     segments: Segments
+    keys: list[Hashable]  # One per segment; equal keys mean equal pixels.
     sources: Tensor  # The features to send, in order of the rank that holds their token; a feature may recur.
     send_counts: list[int]
     receive_counts: list[int]

@@ -9,6 +9,7 @@ from qvltrain.model.architecture import Architecture
 from qvltrain.model.attention import Attention
 from qvltrain.model.inputs import MicroBatch, Pictures
 from qvltrain.model.layers import Block, Context, Table
+from qvltrain.model.picture_cache import PictureCache
 from qvltrain.model.text import TextModel
 from qvltrain.model.vision import VisionModel
 from qvltrain_kernels.attention import Segments, attention_reference
@@ -38,6 +39,7 @@ class Network(nn.Module):
         self.ops = Pointwise()
         self.attention: Attention = attention_reference
         self.sequence_group: SequenceGroup | None = None
+        self.picture_cache: PictureCache | None = None  # Only where vision and aligner are both frozen.
 
     @property
     def head_weight(self) -> Tensor:
@@ -70,16 +72,20 @@ class Network(nn.Module):
 
     def _features(self, pictures: Pictures) -> Tensor:
         """The features of this rank's picture tokens. A stand-in picture yields none, but stays in the graph."""
+        cache = self.picture_cache
+        features = self._encode(pictures) if cache is None else cache.features(pictures, self._encode)
+        features = features.index_select(0, pictures.sources)
+        if self.sequence_group is None:
+            return features
+        return self.sequence_group.exchange(features, pictures.send_counts, pictures.receive_counts)
+
+    def _encode(self, pictures: Pictures) -> Tensor:
         assert self.visual is not None
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             return self.attention(query, key, value, pictures.segments, False)
 
-        features = self.visual(pictures, Context(*self.visual.angles(pictures.coordinates), attend, self.ops))
-        features = features.index_select(0, pictures.sources)
-        if self.sequence_group is None:
-            return features
-        return self.sequence_group.exchange(features, pictures.send_counts, pictures.receive_counts)
+        return self.visual(pictures, Context(*self.visual.angles(pictures.coordinates), attend, self.ops))
 
 
 def part_of(name: str) -> str:
