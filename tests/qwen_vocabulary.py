@@ -1,0 +1,31 @@
+"""A tiny model with Qwen's real vocabulary, which ms-swift needs: it has the ids of the media tokens built in."""
+
+import importlib.util
+import os
+from pathlib import Path
+
+import pytest
+from tokenizers import normalizers
+from transformers.convert_slow_tokenizer import TikTokenConverter
+
+from qvltrain.demo.tiny_model import write_tiny_model
+
+SPLIT = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+def vocabulary_file():
+    if named := os.environ.get("QWEN_TIKTOKEN"):
+        return Path(named)
+    # Found without importing it, so that it needs none of its dependencies.
+    package = importlib.util.find_spec("dashscope")
+    if package is None:
+        pytest.fail("needs Qwen's vocabulary: pip install --no-deps dashscope, or name qwen.tiktoken in QWEN_TIKTOKEN")
+    return Path(package.origin).parent / "resources" / "qwen.tiktoken"
+
+
+def write_qwen_model(folder, **text):
+    tokenizer = TikTokenConverter(vocab_file=str(vocabulary_file()), pattern=SPLIT).converted()
+    tokenizer.normalizer = normalizers.NFC()
+    return write_tiny_model(folder, {"vocab_size": 151936, **text}, tokenizer=tokenizer)
