@@ -11,7 +11,7 @@ BLOCK = 2048
 
 @triton.jit
 def _adamw(
-    master: tl.tensor, working: tl.tensor, grads: tl.tensor, exp_avg: tl.tensor, exp_avg_sq: tl.tensor, size: int,
+    master: tl.tensor, working: tl.tensor, grads: tl.tensor, exp_avg: tl.tensor, exp_avg_sq: tl.tensor, size: tl.int64,
     grad_scale: float, rate1: float, rate2: float, eps: float, decay: float, step_size: float, root_correction: float,
     BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip

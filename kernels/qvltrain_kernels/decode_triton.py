@@ -10,9 +10,9 @@ from qvltrain_kernels.decode import DecodeLayout
 
 @triton.jit
 def _absorb(
-    query: tl.tensor, keys: tl.tensor, values: tl.tensor, stride: int, count: int, state: tuple,
+    query: tl.tensor, keys: tl.tensor, values: tl.tensor, stride: int, count: int, state: tl.tuple,
     DIM: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-) -> tuple:  # fmt: skip
+) -> tl.tuple:  # fmt: skip
     """Fold `count` cached tokens into a running softmax."""
     output, largest, total = state
     column = tl.arange(0, WIDTH)[None, :]

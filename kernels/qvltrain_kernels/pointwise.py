@@ -52,9 +52,11 @@ class Pointwise:
     gelu_tanh: Callable[..., Tensor] = gelu_tanh
 
 
-def _compile_for_any_token_count(function: Callable[..., Any]) -> Callable[..., Any]:
+def compile_for_any_token_count(function: Callable[..., Any]) -> Callable[..., Any]:
     # Mixed-order reduction guards on the token count, which would compile again for a short micro-batch.
     graph = torch.compile(function, fullgraph=True, dynamic=False, options={"triton.mix_order_reduction": False})
+    # Each width, precision and pattern of frozen inputs is a graph, and one process may train several models.
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
 
     def call(*arguments: Any) -> Any:
         if not torch.is_grad_enabled():
@@ -71,9 +73,7 @@ def _compile_for_any_token_count(function: Callable[..., Any]) -> Callable[..., 
 @functools.cache
 def compiled() -> Pointwise:
     functions = (rms_norm, add_rms_norm, layer_norm, add_layer_norm, swiglu, gelu_tanh)
-    # Each width, precision and pattern of frozen inputs is a graph, and one process may train several models.
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
-    return Pointwise("compiled", *(_compile_for_any_token_count(function) for function in functions))
+    return Pointwise("compiled", *(compile_for_any_token_count(function) for function in functions))
 
 
 @functools.cache

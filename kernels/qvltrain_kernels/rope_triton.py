@@ -5,32 +5,32 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-TILE_TOKENS = 4
-TILE_HEADS = 8
+TILE_TOKENS = tl.constexpr(4)
+TILE_HEADS = tl.constexpr(8)
 WARPS = 4
 
 
 @triton.jit
-def _tile(tokens: int, HEADS: tl.constexpr, HALF: tl.constexpr, TILE: tl.constexpr) -> tuple:
+def _tile(tokens: int, HEADS: tl.constexpr, HALF: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
     """This program's token numbers, offsets within a token, columns and mask, each broadcastable to the tile."""
-    head_tiles: tl.constexpr = (HEADS + TILE[1] - 1) // TILE[1]
+    head_tiles: tl.constexpr = (HEADS + TILE_HEADS - 1) // TILE_HEADS
     program = tl.program_id(0)
     # int64, so that offsets past 2^31 elements do not wrap.
-    token = (program // head_tiles).to(tl.int64) * TILE[0] + tl.arange(0, TILE[0])[:, None, None]
-    head = (program % head_tiles) * TILE[1] + tl.arange(0, TILE[1])[None, :, None]
-    column = tl.arange(0, TILE[2])[None, None, :]
+    token = (program // head_tiles).to(tl.int64) * TILE_TOKENS + tl.arange(0, TILE_TOKENS)[:, None, None]
+    head = (program % head_tiles) * TILE_HEADS + tl.arange(0, TILE_HEADS)[None, :, None]
+    column = tl.arange(0, COLUMNS)[None, None, :]
     return token, head * (2 * HALF) + column, column, (token < tokens) & (head < HEADS) & (column < HALF)
 
 
 @triton.jit
-def _load_halves(pointer: tl.tensor, mask: tl.tensor, HALF: tl.constexpr) -> tuple:
+def _load_halves(pointer: tl.tensor, mask: tl.tensor, HALF: tl.constexpr) -> tl.tuple:
     return tl.load(pointer, mask, other=0.0).to(tl.float32), tl.load(pointer + HALF, mask, other=0.0).to(tl.float32)
 
 
 @triton.jit
 def _load_angles(
     cos: tl.tensor, sin: tl.tensor, token: tl.tensor, column: tl.tensor, tokens: int, HALF: tl.constexpr
-) -> tuple:
+) -> tl.tuple:
     offset, mask = token * HALF + column, (token < tokens) & (column < HALF)
     return tl.load(cos + offset, mask, other=0.0), tl.load(sin + offset, mask, other=0.0)
 
@@ -44,9 +44,9 @@ def _head_mean(values: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
 def _rotate(
     x: tl.tensor, out: tl.tensor, cos: tl.tensor, sin: tl.tensor, weight: tl.tensor,
     x_stride: int, out_stride: int, tokens: int, eps: float,
-    HEADS: tl.constexpr, HALF: tl.constexpr, TILE: tl.constexpr, SIGN: tl.constexpr,
+    HEADS: tl.constexpr, HALF: tl.constexpr, COLUMNS: tl.constexpr, SIGN: tl.constexpr,
 ) -> None:  # fmt: skip
-    token, inner, column, mask = _tile(tokens, HEADS, HALF, TILE)
+    token, inner, column, mask = _tile(tokens, HEADS, HALF, COLUMNS)
     first, second = _load_halves(x + token * x_stride + inner, mask, HALF)
     if weight is not None:
         first_weight, second_weight = _load_halves(weight + column, column < HALF, HALF)
@@ -63,9 +63,9 @@ def _rotate(
 def _rotate_normed_backward(
     grad: tl.tensor, x: tl.tensor, grad_x: tl.tensor, partial_weight_grads: tl.tensor,
     cos: tl.tensor, sin: tl.tensor, weight: tl.tensor, grad_stride: int, x_stride: int, tokens: int, eps: float,
-    HEADS: tl.constexpr, HALF: tl.constexpr, TILE: tl.constexpr,
+    HEADS: tl.constexpr, HALF: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    token, inner, column, mask = _tile(tokens, HEADS, HALF, TILE)
+    token, inner, column, mask = _tile(tokens, HEADS, HALF, COLUMNS)
     first_grad, second_grad = _load_halves(grad + token * grad_stride + inner, mask, HALF)
     first, second = _load_halves(x + token * x_stride + inner, mask, HALF)
     c, s = _load_angles(cos, sin, token, column, tokens, HALF)
@@ -74,7 +74,7 @@ def _rotate_normed_backward(
     scale = tl.rsqrt(_head_mean(first * first + second * second, HALF) + eps)
     first, second = first * scale, second * scale
     if partial_weight_grads is not None:
-        flat = tl.arange(0, TILE[2])
+        flat = tl.arange(0, COLUMNS)
         partial = partial_weight_grads + tl.program_id(0).to(tl.int64) * (2 * HALF) + flat
         tl.store(partial, tl.sum(tl.sum(first_grad * first, axis=0), axis=0), flat < HALF)
         tl.store(partial + HALF, tl.sum(tl.sum(second_grad * second, axis=0), axis=0), flat < HALF)
@@ -87,12 +87,8 @@ def _rotate_normed_backward(
     tl.store(out + HALF, (second_grad - second * along) * scale, mask)
 
 
-def tile_shape(head_dim: int) -> tuple[int, int, int]:
-    return TILE_TOKENS, TILE_HEADS, triton.next_power_of_2(head_dim // 2)
-
-
 def _programs(x: Tensor) -> int:
-    return triton.cdiv(x.shape[0], TILE_TOKENS) * triton.cdiv(x.shape[1], TILE_HEADS)
+    return triton.cdiv(x.shape[0], TILE_TOKENS.value) * triton.cdiv(x.shape[1], TILE_HEADS.value)
 
 
 def dense_heads(x: Tensor) -> Tensor:
@@ -116,7 +112,7 @@ def rotate(
     out = x.new_empty(x.shape) if out is None else out
     _rotate[(_programs(x),)](
         x, out, cos, sin, norm_weight, x.stride(0), out.stride(0), tokens, eps,
-        heads, head_dim // 2, tile_shape(head_dim), -1.0 if inverse else 1.0, num_warps=WARPS,
+        heads, head_dim // 2, triton.next_power_of_2(head_dim // 2), -1.0 if inverse else 1.0, num_warps=WARPS,
     )  # fmt: skip
     return out
 
@@ -130,6 +126,6 @@ def rotate_normed_backward(
     partials = x.new_empty(_programs(x), head_dim, dtype=torch.float32) if weight_needs_grad else None
     _rotate_normed_backward[(_programs(x),)](
         grad, x, grad_x, partials, cos, sin, norm_weight, grad.stride(0), x.stride(0), tokens, eps,
-        heads, head_dim // 2, tile_shape(head_dim), num_warps=WARPS,
+        heads, head_dim // 2, triton.next_power_of_2(head_dim // 2), num_warps=WARPS,
     )  # fmt: skip
     return grad_x, None if partials is None else partials.sum(0).to(norm_weight.dtype)

@@ -65,6 +65,8 @@ def _check(config: Config) -> None:
             raise UserError(f"{task}: this section is set, but task is {config.task}")
     if config.validation.generate and config.task != "sft":
         raise UserError(f"validation.generate: applies to task sft, not {config.task}")
+    if config.model.fp8 and config.task == "grpo":
+        raise UserError("model.fp8: not with task grpo, where the trainer must agree with the rollout engine")
     if config.checkpoint.merge_lora and not (config.model.lora or config.model.adapter):
         raise UserError("checkpoint.merge_lora: there is no adapter to merge; set model.lora")
 

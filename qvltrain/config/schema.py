@@ -31,6 +31,7 @@ class ModelConfig:
     recompute: Literal["auto", "none", "cheap", "mlp", "full"] = option("auto", free=True)
     compile: bool | Literal["auto"] = option("auto", free=True)
     attention: Literal["auto", "flash_attn", "triton", "varlen", "sdpa"] = option("auto", free=True)
+    fp8: bool = option(False, free=True)
 
 
 @dataclass

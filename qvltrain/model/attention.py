@@ -1,16 +1,28 @@
 """Attention back ends over packed segments. None builds a mask over the pack."""
 
-import importlib.util
+import functools
+import importlib
+import itertools
 from collections.abc import Callable
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from qvltrain.errors import UserError
 from qvltrain_kernels.attention import Segments, attention_reference
 
 # (query, key, value, segments, causal), each tensor [tokens, heads, head_dim]
 Attention = Callable[[Tensor, Tensor, Tensor, Segments, bool], Tensor]
+
+# The module of each flash-attn generation, and the compute capabilities (major) on which we use it.
+FLASH_ATTN = {3: ("flash_attn_interface", (9,)), 4: ("flash_attn.cute", (9, 10, 11)), 2: ("flash_attn", (8, 9, 10, 12))}
+HOPPER = 9
+LONG_ROW = 8192
+# cuDNN plans anew for each length, which takes tenths of a second, so long rows are padded to multiples of this.
+LONG_ROW_MULTIPLE = 1024
 
 
 def varlen_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segments, causal: bool) -> Tensor:
@@ -20,13 +32,68 @@ def varlen_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segmen
     return forward(query, key, value, offsets, offsets, longest, longest, 0.0, causal, False)[0]
 
 
+def flash_attention(kernel: Any, query: Tensor, key: Tensor, value: Tensor, segments: Segments, causal: bool) -> Tensor:
+    offsets, longest = segments.offsets(query.device), segments.longest
+    # By keyword: the generations order their arguments differently, and the fourth also returns the log-sums.
+    lengths = {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets, "max_seqlen_q": longest, "max_seqlen_k": longest}
+    output = kernel(query, key, value, **lengths, causal=causal)
+    return output[0] if isinstance(output, tuple) else output
+
+
+def attention_by_shape(query: Tensor, key: Tensor, value: Tensor, segments: Segments, causal: bool) -> Tensor:
+    """The fastest on Hopper without flash-attn 3: cuDNN for long causal rows, our Triton kernel for the rest."""
+    from qvltrain_kernels.attention_triton import HEAD_SIZES, triton_attention
+
+    short = triton_attention if query.shape[2] in HEAD_SIZES else varlen_attention
+    if not causal or segments.longest < LONG_ROW:
+        return short(query, key, value, segments, causal)
+    runs: list[list[int]] = []
+    for long, run in itertools.groupby(segments.lengths, lambda length: length >= LONG_ROW):
+        lengths = list(run)
+        runs += [[length] for length in lengths] if long else [lengths]
+    parts = zip(runs, *(tensor.split([sum(run) for run in runs]) for tensor in (query, key, value)))
+    outputs = [
+        _long_row(q, k, v) if run[0] >= LONG_ROW else short(q, k, v, segments.part(run), True) for run, q, k, v in parts
+    ]
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+
+def _long_row(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    # Causal attention cannot see the padding at the end.
+    padding = (0, 0, 0, 0, 0, -len(query) % LONG_ROW_MULTIPLE)
+    padded = [F.pad(tensor, padding)[None].transpose(1, 2) for tensor in (query, key, value)]
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        output = F.scaled_dot_product_attention(*padded, is_causal=True, enable_gqa=True)  # type: ignore[call-arg]
+    return output.transpose(1, 2).squeeze(0)[: len(query)]
+
+
 def choose_attention(name: str, device: torch.device, dtype: torch.dtype) -> tuple[str, Attention]:
-    fused = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0) and dtype.itemsize == 2
-    if name == "auto":
-        name = "varlen" if fused else "sdpa"
-    if name == "sdpa":
-        return name, attention_reference
+    """The back end that `model.attention` asks for, and its description."""
+    major = torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0
+    fused = major >= 8 and dtype.itemsize == 2
+    if name == "sdpa" or (name == "auto" and not fused):
+        return "sdpa", attention_reference
     if not fused:
         raise UserError(f"model.attention: {name} needs a GPU from Ampere on, and bf16 or fp16; use auto or sdpa")
-    assert importlib.util
-    return name, varlen_attention
+    if name in ("auto", "flash_attn"):
+        generation, kernel = _installed_flash_attn(major)
+        # On Hopper the second generation leaves the newer instructions unused.
+        if kernel is not None and (name == "flash_attn" or (generation, major) != (2, HOPPER)):
+            return f"flash-attn {generation}", functools.partial(flash_attention, kernel)
+        if name == "flash_attn":
+            raise UserError("model.attention: no flash-attn that suits this GPU can be imported")
+    if name == "triton" and major != HOPPER:
+        raise UserError("model.attention: triton is tiled for Hopper GPUs (H100, H200); use auto")
+    if name != "varlen" and major == HOPPER:
+        return "Triton and cuDNN", attention_by_shape
+    return "varlen", varlen_attention
+
+
+def _installed_flash_attn(major: int) -> tuple[int, Any]:
+    for generation, (module, majors) in FLASH_ATTN.items():
+        try:
+            if major in majors:
+                return generation, importlib.import_module(module).flash_attn_varlen_func
+        except (ImportError, AttributeError):
+            continue
+    return 0, None

@@ -55,26 +55,33 @@ class Linear(nn.Module):
         self.lora_B: nn.Parameter | None = None
         self.lora_scale = 0.0  # Zero switches the adapter off.
         self.lora_dropout = 0.0
+        self.float8 = False  # in training only
 
     def forward(self, x: Tensor, remake: Remake = None) -> Tensor:
         return linears(x, self, remake=remake)[0]
 
     @property
-    def drops_out(self) -> bool:
-        return self.training and self.lora_scale != 0 and self.lora_dropout > 0
+    def adapter_is_fused(self) -> bool:
+        """With dropout each adapter draws its own mask, so it cannot share the fused read of the input."""
+        return not (self.training and (self.lora_dropout > 0 or self.float8))
 
     def projection(self) -> Projection:
-        if self.lora_scale == 0 or self.drops_out:
+        if self.lora_scale == 0 or not self.adapter_is_fused:
             return Projection(self.weight, self.bias)
         return Projection(self.weight, self.bias, self.lora_A, self.lora_B, self.lora_scale)
 
 
 def linears(x: Tensor, *layers: Linear, remake: Remake = None) -> list[Tensor]:
     """Several linear maps of one input."""
-    outputs = list(project(x, [layer.projection() for layer in layers], remake))
+    if layers[0].float8 and layers[0].training:
+        from qvltrain_kernels.float8 import project_float8
+
+        products = project_float8(x, [layer.weight for layer in layers])
+        outputs = [y if layer.bias is None else y + layer.bias for y, layer in zip(products, layers)]
+    else:
+        outputs = list(project(x, [layer.projection() for layer in layers], remake))
     for number, layer in enumerate(layers):
-        # Each adapter draws its own mask, so these cannot share the fused read of x.
-        if layer.drops_out and layer.lora_A is not None and layer.lora_B is not None:
+        if layer.lora_scale and not layer.adapter_is_fused and layer.lora_A is not None and layer.lora_B is not None:
             down = F.linear(F.dropout(x, layer.lora_dropout), layer.lora_A)
             outputs[number] = outputs[number].addmm(down, layer.lora_B.t(), alpha=layer.lora_scale)
     return outputs

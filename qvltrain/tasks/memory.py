@@ -59,7 +59,9 @@ class RecomputeChooser:
         if device.type != "cuda":
             return CPU_USABLE_SHARE * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         free, total = torch.cuda.mem_get_info(device)
-        cap = torch.cuda.get_per_process_memory_fraction(device) * total
+        fraction = torch.cuda.get_per_process_memory_fraction(device)
+        # A sleeping vLLM's pools count as reserved though unmapped, so reserved memory can exceed the card's.
+        cap = fraction * total if fraction < 1 else float("inf")
         free = min(free + torch.cuda.memory_reserved(device), cap) - torch.cuda.memory_allocated(device)
         return activation_budget(free - self.engine.transient_bytes())
 

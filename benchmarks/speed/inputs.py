@@ -1,0 +1,125 @@
+"""The fixed workloads' inputs: random weights at the published dimensions, and seeded rows with real JPEGs.
+
+    python -m benchmarks.speed.inputs {data,tiny,2b,8b} WORK_DIR --vocab qwen.tiktoken
+
+qwen.tiktoken, Qwen's vocabulary, ships in the `dashscope` wheel. Pictures are crops of scikit-learn's two photographs.
+"""
+
+import argparse
+import base64
+import json
+import random
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+SPLIT = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+TEXT_KEYS = (
+    *("hidden_size", "intermediate_size", "num_hidden_layers"),
+    *("num_attention_heads", "num_key_value_heads", "tie_word_embeddings"),
+)
+VISION_KEYS = ("hidden_size", "intermediate_size", "depth", "num_heads", "deepstack_visual_indexes")
+SIZES = {
+    "tiny": ((128, 256, 4, 4, 2, True), (64, 128, 4, 2, [0, 1, 2])),
+    "2b": ((2048, 6144, 28, 16, 8, True), (1024, 4096, 24, 16, [5, 11, 17])),
+    "8b": ((4096, 12288, 36, 32, 8, False), (1152, 4304, 27, 16, [8, 16, 24])),
+    "32b": ((5120, 25600, 64, 64, 8, False), (1152, 4304, 27, 16, [8, 16, 24])),
+}
+ROWS = {"sft": 1200, "embed": 600, "grpo": 120, "long": 16}
+
+
+def write_model(size: str, folder: Path, vocab: Path, weights: bool = True) -> None:
+    import torch
+    from tokenizers import normalizers
+    from transformers.convert_slow_tokenizer import TikTokenConverter
+
+    from qvltrain.demo.tiny_model import write_model_description, write_tiny_model
+
+    tokenizer = TikTokenConverter(vocab_file=str(vocab), pattern=SPLIT).converted()
+    tokenizer.normalizer = normalizers.NFC()
+    text = dict(zip(TEXT_KEYS, SIZES[size][0]), vocab_size=151936, head_dim=128)
+    vision = dict(zip(VISION_KEYS, SIZES[size][1]))
+    dtype = torch.float32 if size == "tiny" else torch.bfloat16
+    if not weights:
+        write_model_description(folder, text, vision, tokenizer, dtype)
+        return
+    write_tiny_model(folder, text, vision, tokenizer, dtype, "cuda" if torch.cuda.is_available() else "cpu", 0.02)
+
+
+class Rows:
+    def __init__(self, folder: Path, vocab: Path) -> None:
+        from sklearn.datasets import load_sample_images
+
+        self.rng, self.folder = random.Random(0), folder
+        self.photos = [Image.fromarray(photo) for photo in load_sample_images().images]
+        self.pictures: list[tuple[Image.Image, tuple[int, int, int, int], tuple[int, int], Path]] = []
+        tokens = (base64.b64decode(line.split()[0]) for line in vocab.read_text().splitlines()[:30000])
+        self.words = [token[1:].decode() for token in tokens if token[:1] == b" " and token[1:].isalpha()]
+
+    def text(self, low: int, high: int) -> str:
+        return " ".join(self.rng.choices(self.words, k=self.rng.randint(low, high)))
+
+    def picture(self, low: int, high: int) -> str:
+        x, y = self.rng.randint(0, 200), self.rng.randint(0, 120)
+        size = self.rng.randint(low, high), self.rng.randint(low, high)
+        path = self.folder / f"{len(self.pictures) + 1:05d}.jpg"
+        self.pictures.append((self.rng.choice(self.photos), (x, y, x + 440, y + 300), size, path))
+        return str(path)
+
+    def sft(self) -> dict[str, Any]:
+        count = self.rng.choices([0, 1, 2, 3], [20, 70, 6, 4])[0]
+        messages = []
+        for turn in range(self.rng.randint(1, 3)):
+            messages.append({"role": "user", "content": "<image>" * count * (turn == 0) + self.text(20, 120)})
+            messages.append({"role": "assistant", "content": self.text(50, 500)})
+        images = [self.picture(448, 1280) for _ in range(count)]
+        return {"messages": messages, "images": images, "channel": ["text", "single", "multi", "multi"][count]}
+
+    def embed(self) -> dict[str, Any]:
+        return {
+            "messages": [{"role": "user", "content": self.text(8, 40)}],
+            "positive_messages": [[{"role": "user", "content": "<image>" + self.text(10, 100)}]],
+            "positive_images": [[self.picture(512, 928)]],
+        }
+
+    def grpo(self) -> dict[str, Any]:
+        prompt = {"role": "user", "content": "<image>" + self.text(30, 120)}
+        return {"messages": [prompt], "images": [self.picture(640, 1152)]}
+
+    def long(self) -> dict[str, Any]:
+        pages = "".join("<image>" + self.text(600, 900) for _ in range(10))
+        messages = [{"role": "user", "content": pages}, {"role": "assistant", "content": self.text(3000, 4000)}]
+        return {"messages": messages, "images": [self.picture(960, 1152) for _ in range(10)]}
+
+
+def write_data(folder: Path, vocab: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    rows = Rows(folder.resolve(), vocab)
+    files = {name: [getattr(rows, name)() for _ in range(count)] for name, count in ROWS.items()}
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda job: job[0].crop(job[1]).resize(job[2]).save(job[3], quality=90), rows.pictures))
+    for name, made in files.items():
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in made))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("what", choices=["data", *SIZES])
+    parser.add_argument("work", type=Path)
+    parser.add_argument("--vocab", type=Path, required=True)
+    parser.add_argument("--no-weights", action="store_true", help="enough for qvltrain plan")
+    arguments = parser.parse_args()
+    folder = arguments.work / arguments.what
+    if arguments.what == "data":
+        write_data(folder, arguments.vocab)
+    else:
+        write_model(arguments.what, folder, arguments.vocab, not arguments.no_weights)
+    (folder / ".complete").touch()
+
+
+if __name__ == "__main__":
+    main()

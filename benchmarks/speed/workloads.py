@@ -1,0 +1,79 @@
+"""The fixed workloads, as our config and as ms-swift's fastest flags."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+REWARDS = Path(__file__).with_name("length_reward.py")
+NO_RECOMPUTE = "--gradient_checkpointing false --vit_gradient_checkpointing false"
+PACKED = "sft --model_type qwen3_vl --template qwen3_vl --packing true --per_device_train_batch_size 1"
+LORA = f"{PACKED} --tuner_type lora --lora_rank 16 --lora_dropout 0 --use_liger_kernel true"
+FULL_2B = {"batch": {"rows": None, "tokens": 32768}}
+
+
+@dataclass(frozen=True)
+class Workload:
+    size: str
+    data: str
+    steps: int
+    warmup: int  # steps left out of the timing
+    ours: dict[str, Any]
+    swift: str | None = None  # with its own step count and no channel losses, which would turn Liger off
+
+    def config(self, work: Path, output: Path) -> dict[str, Any]:
+        config: dict[str, Any] = {
+            "output_dir": str(output),
+            "model": {"path": str(work / self.size)},
+            "data": {"train": [str(work / "data" / f"{self.data}.jsonl")]},
+            "trainer": {"max_steps": self.steps, "devices": 1},
+            "checkpoint": {"enabled": False},
+        }
+        for name, value in self.ours.items():
+            config[name] = config.get(name, {}) | value if isinstance(value, dict) else value
+        return config
+
+
+WORKLOADS = {
+    "sft-2b": Workload(
+        "2b", "sft", 16, 4, FULL_2B,
+        f"{PACKED} --tuner_type full --max_length 8192 --gradient_accumulation_steps 4 --max_steps 14"
+        f" --use_liger_kernel true {NO_RECOMPUTE}",
+    ),
+    "sft-2b-fp8": Workload("2b", "sft", 16, 4, FULL_2B | {"model": {"fp8": True}}),
+    "lora-8b": Workload(
+        "8b", "sft", 14, 4,
+        {"model": {"lora": {"rank": 16}}, "batch": {"rows": None, "tokens": 16384, "micro_tokens": 8192}},
+        f"{LORA} --max_length 8192 --gradient_accumulation_steps 2 --max_steps 10 {NO_RECOMPUTE}",
+    ),
+    "long-8b": Workload(
+        "8b", "long", 8, 2,
+        {"model": {"lora": {"rank": 16}}, "data": {"max_length": 24576}, "batch": {"rows": 1}},
+        f"{LORA} --max_length 24576 --gradient_accumulation_steps 1 --max_steps 6",
+    ),
+    "embed-2b": Workload(
+        "2b", "embed", 24, 4,
+        {
+            "task": "embedding", "model": {"freeze": []}, "data": {"max_length": 1024}, "batch": {"rows": 16},
+            "embedding": {"mrl_dims": {2048: 1.0, 1024: 1.0, 256: 1.0}},
+        },
+        "sft --model_type qwen3_vl_emb --template qwen3_vl_emb --task_type embedding --loss_type infonce"
+        " --tuner_type full --freeze_vit false --freeze_aligner false --padding_free true --max_length 1024"
+        " --per_device_train_batch_size 16 --gradient_accumulation_steps 1 --dataloader_drop_last true"
+        ' --mrl_dims {"2048":1.0,"1024":1.0,"256":1.0} --max_steps 20',
+    ),
+    "grpo-2b": Workload(
+        "2b", "grpo", 5, 1,
+        {
+            "task": "grpo", "batch": {"rows": 8},
+            "grpo": {
+                "max_completion_length": 256, "beta": 0.0, "rollout": {"engine": "builtin"},
+                "rewards": [f"{REWARDS}:length_modulo_seven"],
+            },
+        },
+        "rlhf --rlhf_type grpo --model_type qwen3_vl --template qwen3_vl --tuner_type full --num_generations 8"
+        " --per_device_train_batch_size 8 --gradient_accumulation_steps 8 --max_completion_length 256 --beta 0"
+        " --max_steps 3 --reward_funcs length7",
+    ),
+}  # fmt: skip
+# Without recomputation ms-swift needs 78.6 GiB on embed-2b, more than an H100 has.
+SWIFT_FLAGS_ABOVE_100_GIB = {"embed-2b": NO_RECOMPUTE}
