@@ -13,7 +13,7 @@ from qvltrain.config.schema import OptimConfig
 from qvltrain.model.blueprint import Blueprint
 from qvltrain.model.inputs import MicroBatch
 from qvltrain.model.network import Head, Network, part_of
-from qvltrain.model.source import ReadWeight
+from qvltrain.model.source import ReadWeight, fill
 from qvltrain.parallel.mesh import Mesh
 
 WEIGHT, MOMENTS = "weight", ("exp_avg", "exp_avg_sq")
@@ -30,6 +30,8 @@ class Shard:
 
 
 class Engine(ABC):
+    """The methods with a body suit an engine whose ranks each hold all working weights."""
+
     name: str
     sharded: bool  # Then every rank must run every module in every pass.
     model: Network
@@ -44,6 +46,7 @@ class Engine(ABC):
         """Build the model and fill this rank's part, master weights included. Without `optim` it only runs forward."""
 
     def forward(self, batch: MicroBatch, head: Head) -> Any:
+        """`head` must return what backward starts from as a tensor, or in a tuple, list or dict: engines hook it."""
         return self.model(batch, head)
 
     @abstractmethod
@@ -61,21 +64,40 @@ class Engine(ABC):
     def shards(self) -> Iterator[Shard]:
         """This rank's training state, complete from setup on."""
 
-    @abstractmethod
     def full_weights(self) -> Iterator[tuple[str, Tensor]]:
         """Each working weight whole, in the model's order, valid until the next. Every rank must consume them all."""
+        return ((name, value.detach()) for name, value in self.model.named_parameters())
 
-    @abstractmethod
-    def unsharded(self) -> contextlib.AbstractContextManager[Network]:
+    @contextlib.contextmanager
+    def unsharded(self) -> Iterator[Network]:
         """The current model whole on this rank, for forward passes without collectives. Every rank must enter."""
+        group, training = self.model.sequence_group, self.model.training
+        self.model.sequence_group = None
+        try:
+            yield self.model.eval()
+        finally:
+            self.model.sequence_group = group
+            self.model.train(training)
 
-    @abstractmethod
     def local_parameters(self) -> int:
         """How many parameter elements this rank stores."""
+        return sum(value.numel() for value in self.model.parameters())
 
     def transient_bytes(self) -> int:
         """Device memory that a step needs beyond activations and what is allocated after setup."""
         return 0
+
+
+def materialise(value: torch.nn.Parameter, storage: Tensor) -> None:
+    """Give a meta parameter memory while it stays the same object."""
+    torch.utils.swap_tensors(value, torch.nn.Parameter(storage.view(value.shape), value.requires_grad))
+
+
+def load_whole(
+    value: torch.nn.Parameter, read: ReadWeight, name: str, device: torch.device, dtype: torch.dtype
+) -> None:
+    materialise(value, torch.empty(value.numel(), device=device, dtype=dtype))
+    fill(value, read, name)
 
 
 def parameter_groups(model: Network, optim: OptimConfig) -> list[dict[str, Any]]:

@@ -1,5 +1,6 @@
 """Where this rank stands among the others, and how they agree on the host."""
 
+import atexit
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
@@ -21,15 +22,19 @@ class Mesh:
     sequence_size: int = 1
     sequence_group: Any = None
     host_group: Any = None  # gloo, so that agreeing never waits for a GPU
+    timeout: timedelta | None = None
 
     @classmethod
     def create(cls, sequence_size: int = 1, timeout: timedelta | None = None) -> "Mesh":
         """Of the running process group. Every rank must call this."""
-        rank, size = dist.get_rank(), dist.get_world_size()
-        if size % sequence_size:
-            raise UserError(f"parallel.sequence: {sequence_size} does not divide the number of devices, {size}")
-        sequence_group = dist.new_subgroups(sequence_size, timeout=timeout)[0] if sequence_size > 1 else None
-        return cls(rank, size, sequence_size, sequence_group, dist.new_group(backend="gloo", timeout=timeout))
+        # A process group lives as long as the process, so later runs use it again.
+        key = dist.group.WORLD, sequence_size, timeout
+        if key not in _MESHES:
+            sequence_group = dist.new_subgroups(sequence_size, timeout=timeout)[0] if sequence_size > 1 else None
+            host_group = dist.new_group(backend="gloo", timeout=timeout)
+            size = dist.get_world_size()
+            _MESHES[key] = cls(dist.get_rank(), size, sequence_size, sequence_group, host_group, timeout)
+        return _MESHES[key]
 
     @property
     def data_rank(self) -> int:
@@ -67,3 +72,18 @@ class Mesh:
     def on_first(self, action: Callable[[], Value]) -> Value:
         """Run an action on rank 0 while the others wait for its result, or its error."""
         return self.together(lambda: action() if self.rank == 0 else None)[0]  # type: ignore[return-value]
+
+
+_MESHES: dict[tuple[Any, int, timedelta | None], Mesh] = {}
+
+
+@atexit.register
+def close_groups() -> None:
+    """Join gloo's threads: one that is still releasing a tensor when the interpreter ends aborts the process."""
+    if not _MESHES:
+        return
+    for mesh in _MESHES.values():
+        mesh.host_group = mesh.sequence_group = None
+    _MESHES.clear()
+    if dist.is_initialized():
+        dist.destroy_process_group()

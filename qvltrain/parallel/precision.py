@@ -1,5 +1,6 @@
 """The step loop owns precision: 16-bit working weights over float32 masters, and loss scaling for fp16."""
 
+import multiprocessing
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -8,17 +9,27 @@ import torch
 from lightning.pytorch.plugins import Precision
 
 from qvltrain.errors import UserError
+from qvltrain.parallel.launchers import is_interactive
 
 DTYPES = {"32": torch.float32, "bf16": torch.bfloat16, "16": torch.float16}
 
 
 def resolve_precision(name: str, on_gpu: bool) -> str:
-    """A config's precision as Lightning spells it."""
+    """A config's precision as a Trainer takes it."""
     if name == "auto":
         if not on_gpu:
             return "32-true"
-        return "bf16-mixed" if torch.cuda.get_device_capability() >= (8, 0) else "16-mixed"
-    return {"32": "32-true", "bf16": "bf16-mixed", "16": "16-mixed"}.get(name, name)
+        name = "bf16" if _device_capability() >= (8, 0) else "16"
+    # To StepPrecision 16-true and 16-mixed are alike, but Lightning refuses the latter for FSDP2 and for a CPU.
+    return {"32": "32-true", "bf16": "bf16-mixed", "16": "16-true", "16-mixed": "16-true"}.get(name, name)
+
+
+def _device_capability() -> tuple[int, int]:
+    if not is_interactive() or torch.cuda.is_initialized():
+        return torch.cuda.get_device_capability()
+    # A notebook can fork its ranks only as long as it has not started CUDA itself.
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        return pool.apply(torch.cuda.get_device_capability)
 
 
 class StepPrecision(Precision):

@@ -1,6 +1,6 @@
 """One device, or DDP: every rank holds the whole model, and the training state lies in flat buffers."""
 
-import contextlib
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -13,15 +13,15 @@ from qvltrain.config.schema import OptimConfig
 from qvltrain.model.blueprint import Blueprint
 from qvltrain.model.network import Network
 from qvltrain.model.source import ReadWeight, fill
-from qvltrain.parallel.engine import MOMENTS, WEIGHT, Engine, Shard, clip_factor, parameter_groups
-from qvltrain_kernels.adamw import AdamWStep, adamw_
+from qvltrain.parallel.engine import WEIGHT, Engine, Shard, clip_factor, load_whole, materialise, parameter_groups
+from qvltrain.parallel.optimizer import MasterOptimizer
 
 # In elements; matrix products want their operands aligned to 256 bytes.
 ALIGNMENT = 128
 
 
-class FlatOptimizer(torch.optim.Optimizer):
-    """AdamW or SGD on float32 master weights, one kernel per parameter group.
+class FlatOptimizer(MasterOptimizer):
+    """One kernel per parameter group.
 
     Parameters become views of `working`, and their `main_grad` views of `grads`, where backward accumulates.
     """
@@ -29,8 +29,7 @@ class FlatOptimizer(torch.optim.Optimizer):
     def __init__(
         self, groups: list[dict[str, Any]], optim: OptimConfig, device: torch.device, dtype: torch.dtype
     ) -> None:
-        super().__init__(groups, {})
-        self.optim = optim
+        super().__init__(groups, optim)
         self.places: dict[str, slice] = {}
         self.group_places = []
         end = 0
@@ -40,25 +39,17 @@ class FlatOptimizer(torch.optim.Optimizer):
                 self.places[name] = slice(end, end + value.numel())
                 end += -(-value.numel() // ALIGNMENT) * ALIGNMENT
             self.group_places.append(slice(start, end))
-        kinds = (WEIGHT, *MOMENTS) if optim.name == "adamw" else (WEIGHT,)
-        self.buffers = {kind: torch.zeros(end, device=device, dtype=torch.float32) for kind in kinds}
+        self.buffers = {kind: torch.zeros(end, device=device, dtype=torch.float32) for kind in (WEIGHT, *self.moments)}
         self.grads = torch.zeros(end, device=device, dtype=torch.float32)
         self.working = self.buffers[WEIGHT] if dtype == torch.float32 else torch.zeros(end, device=device, dtype=dtype)
 
     def update(self, number: int, lr_factor: float, grad_scale: float) -> None:
+        self.prepare(number, lr_factor, grad_scale)
         for group, place in zip(self.param_groups, self.group_places):
-            group["lr"] = lr = group["base_lr"] * lr_factor
-            master, grad = self.buffers[WEIGHT][place], self.grads[place]
             working = None if self.working is self.buffers[WEIGHT] else self.working[place]
-            if self.optim.name == "adamw":
-                beta1, beta2 = self.optim.betas
-                step = AdamWStep(number, lr, beta1, beta2, self.optim.eps, group["weight_decay"], grad_scale)
-                adamw_(master, working, grad, self.buffers[MOMENTS[0]][place], self.buffers[MOMENTS[1]][place], step)
-                continue
-            master.mul_(1 - lr * group["weight_decay"]).add_(grad, alpha=-lr * grad_scale)
-            grad.zero_()
-            if working is not None:
-                working.copy_(master)
+            self.apply(
+                group, {kind: buffer[place] for kind, buffer in self.buffers.items()}, self.grads[place], working
+            )
 
 
 class ReplicatedEngine(Engine):
@@ -68,24 +59,23 @@ class ReplicatedEngine(Engine):
 
     def setup(self, blueprint: Blueprint, read: ReadWeight, optim: OptimConfig | None) -> None:
         self.model = blueprint.build()
-        flat = (
-            None
-            if optim is None
-            else FlatOptimizer(parameter_groups(self.model, optim), optim, self.device, self.dtype)
-        )
-        self.optimizer = flat
+        if optim is not None:
+            self.optimizer = FlatOptimizer(parameter_groups(self.model, optim), optim, self.device, self.dtype)
+        flat = self.optimizer
         for name, value in self.model.named_parameters():
             if flat is not None and name in flat.places:
                 place = flat.places[name]
                 fill(flat.buffers[WEIGHT][place], read, name)
-                _materialise(value, flat.working[place].copy_(flat.buffers[WEIGHT][place]))
+                materialise(value, flat.working[place].copy_(flat.buffers[WEIGHT][place]))
                 value.main_grad = flat.grads[place].view(value.shape)  # type: ignore[attr-defined]
                 value.register_post_accumulate_grad_hook(_move_to_main_grad)
             else:
-                _materialise(value, torch.empty(value.numel(), device=self.device, dtype=self.dtype))
-                fill(value.requires_grad_(False), read, name)
+                load_whole(value.requires_grad_(False), read, name, self.device, self.dtype)
+        self.reducer = _Reducer(self.model, flat) if flat is not None and self.mesh.size > 1 else None
 
     def backward(self, loss: Tensor, last: bool) -> None:
+        if self.reducer is not None:
+            self.reducer.begin_pass(last)
         # With only the tower trained, a pass without pictures has no gradient.
         if loss.requires_grad:
             loss.backward()
@@ -93,8 +83,8 @@ class ReplicatedEngine(Engine):
     def step(self, lr_factor: float, loss_scale: float, healthy: bool) -> float:
         flat = self.optimizer
         assert flat is not None
-        if self.mesh.size > 1:
-            dist.all_reduce(flat.grads)
+        if self.reducer is not None:
+            self.reducer.finish()
         # By rows first: one long float32 sum loses digits on a CPU.
         norm = torch.linalg.vector_norm(flat.grads.view(-1, ALIGNMENT), dim=1).double().norm().item() / loss_scale
         if healthy and math.isfinite(norm):
@@ -111,26 +101,46 @@ class ReplicatedEngine(Engine):
             # The ranks take turns at saving.
             yield Shard(name, 0, tensors, replica=(self.mesh.rank - number) % self.mesh.size)
 
-    def full_weights(self) -> Iterator[tuple[str, Tensor]]:
-        return ((name, value.detach()) for name, value in self.model.named_parameters())
 
-    @contextlib.contextmanager
-    def unsharded(self) -> Iterator[Network]:
-        group, training = self.model.sequence_group, self.model.training
-        self.model.sequence_group = None
-        try:
-            yield self.model.eval()
-        finally:
-            self.model.sequence_group = group
-            self.model.train(training)
+class _Reducer:
+    """Sums gradients over the ranks: each decoder block's matrices as the last backward leaves it, then the rest.
 
-    def local_parameters(self) -> int:
-        return sum(value.numel() for value in self.model.parameters())
+    Only the decoder overlaps, as it alone runs on every rank whatever the rows hold.
+    """
 
+    def __init__(self, model: Network, flat: FlatOptimizer) -> None:
+        self.buckets: list[Tensor] = []
+        self.started: list[Any] = []
+        self.last = False
+        self.rest, end = [], len(flat.grads)
+        for layer, block in reversed(list(enumerate(model.language.layers))):
+            matrices = (name for name, value in block.named_parameters(f"language.layers.{layer}") if value.ndim > 1)
+            places = [flat.places[name] for name in matrices if name in flat.places]
+            if places:
+                self.rest.append(flat.grads[places[-1].stop : end])
+                self.buckets.append(flat.grads[places[0].start : places[-1].stop])
+                end = places[0].start
+                block.register_forward_pre_hook(functools.partial(self._watch_input, len(self.buckets)))
+        self.rest = [grads for grads in (*self.rest, flat.grads[:end]) if len(grads)]
 
-def _materialise(value: torch.nn.Parameter, storage: Tensor) -> None:
-    """Give a meta parameter memory while it stays the same object."""
-    torch.utils.swap_tensors(value, torch.nn.Parameter(storage.view(value.shape), value.requires_grad))
+    def begin_pass(self, last: bool) -> None:
+        if self.last:
+            raise RuntimeError("a backward pass came after the one marked as the step's last")
+        self.last = last
+
+    def finish(self) -> None:
+        self._start(len(self.buckets))
+        for work in self.started + [dist.all_reduce(grads, async_op=True) for grads in self.rest]:
+            work.wait()
+        self.started, self.last = [], False
+
+    def _watch_input(self, count: int, block: torch.nn.Module, inputs: tuple[Any, ...]) -> None:
+        # Autograd runs later nodes first, so this fires when the block and all above it are done.
+        if inputs[1].requires_grad:
+            inputs[1].register_hook(lambda _: self._start(count) if self.last else None)
+
+    def _start(self, count: int) -> None:
+        self.started += [dist.all_reduce(grads, async_op=True) for grads in self.buckets[len(self.started) : count]]
 
 
 def _move_to_main_grad(value: Any) -> None:

@@ -1,0 +1,117 @@
+"""Starts the other ranks of a node, from a script or from a notebook."""
+
+import atexit
+import contextlib
+import logging
+import os
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.fabric.utilities.distributed import _set_num_threads_if_needed
+from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher, _SubprocessScriptLauncher
+from lightning.pytorch.strategies.launchers.multiprocessing import _WorkerOutput
+
+from qvltrain.errors import RunFault, UserError
+from qvltrain.parallel.mesh import close_groups
+
+log = logging.getLogger(__name__)
+
+# How long the ranks have to end by themselves once one of them has failed.
+GRACE_SECONDS = 30
+
+
+def is_interactive() -> bool:
+    """In a notebook or at a prompt, where there is no script that other ranks could run."""
+    script = getattr(sys.modules["__main__"], "__file__", "")
+    return hasattr(sys, "ps1") or bool(sys.flags.interactive) or not os.path.isfile(script)
+
+
+class ScriptLauncher(_SubprocessScriptLauncher):
+    """Runs the script again for each rank.
+
+    Lightning's own kills rank 0 as soon as it sees a child fail, which loses its message and its exit status.
+    """
+
+    failed = False
+
+    def launch(self, function: Callable[..., Any], *args: Any, trainer: Any = None, **kwargs: Any) -> Any:
+        self.cluster_environment.validate_settings(num_devices=self.num_processes, num_nodes=self.num_nodes)
+        if not self.cluster_environment.creates_processes_externally:
+            self._call_children_scripts()
+            atexit.register(self._wait_for_children)
+            for local_rank, child in enumerate(self.procs, start=1):
+                threading.Thread(target=self._watch, args=(local_rank, child), daemon=True).start()
+        _set_num_threads_if_needed(num_processes=self.num_processes)
+        try:
+            return function(*args, **kwargs)
+        except BaseException:
+            self.failed = True
+            raise
+
+    def _watch(self, local_rank: int, child: subprocess.Popen) -> None:
+        if child.wait() == 0:
+            return
+        time.sleep(GRACE_SECONDS)
+        if not self.failed:
+            log.error("qvltrain: local rank %d ended with status %d; stopping the others", local_rank, child.returncode)
+            self._kill_children()
+            # The main thread may be waiting inside a collective, where no exception reaches it.
+            os._exit(1)
+
+    def _wait_for_children(self) -> None:
+        deadline = time.monotonic() + GRACE_SECONDS
+        for child in self.procs:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                child.wait(max(0.0, deadline - time.monotonic()))
+        if self.failed:
+            self._kill_children()
+
+    def _kill_children(self) -> None:
+        for child in self.procs:
+            child.kill()
+
+
+class NotebookLauncher(_MultiProcessingLauncher):
+    """Runs every rank in a new process. The weights stay there; what comes back is the results, or a plain error."""
+
+    @property
+    def is_interactive_compatible(self) -> bool:
+        return True
+
+    def launch(self, function: Callable[..., Any], *args: Any, trainer: Any = None, **kwargs: Any) -> Any:
+        # A fork keeps the classes that the notebook defines, but cannot inherit CUDA or a process group.
+        self._start_method = "spawn" if torch.cuda.is_initialized() or dist.is_initialized() else "fork"
+        port = os.environ.get("MASTER_PORT")
+        try:
+            result = super().launch(_run_rank, function, *args, trainer=trainer, **kwargs)
+        finally:
+            if port is None:
+                os.environ.pop("MASTER_PORT", None)
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+    def _wrapping_function(self, *args: Any, **kwargs: Any) -> None:
+        try:
+            super()._wrapping_function(*args, **kwargs)
+        finally:
+            # A child of multiprocessing runs no atexit handlers.
+            close_groups()
+
+    def _collect_rank_zero_results(self, trainer: Any, results: Any) -> _WorkerOutput:
+        return _WorkerOutput(None, None, trainer.state, results, self.get_extra_results(trainer))
+
+
+def _run_rank(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    # OpenMP's threads do not survive a fork, and waiting for them would hang.
+    torch.set_num_threads(1)
+    try:
+        return function(*args, **kwargs)
+    except (UserError, RunFault) as error:
+        return error

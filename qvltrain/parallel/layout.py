@@ -1,0 +1,61 @@
+"""From the `parallel` section and the devices at hand to a layout, and from that to an engine."""
+
+import importlib.util
+import os
+
+import torch
+
+from qvltrain.config import Config
+from qvltrain.errors import UserError
+from qvltrain.model.blueprint import Blueprint
+from qvltrain.parallel.engine import Engine
+from qvltrain.parallel.mesh import Mesh
+from qvltrain.parallel.replicated import ReplicatedEngine
+from qvltrain.parallel.sizing import Layout, candidates, choose_layout
+from qvltrain.parallel.zero_settings import requested_zero, zero_settings
+
+
+def possible_layouts(config: Config, blueprint: Blueprint, devices: int, per_node: int) -> list[Layout]:
+    """What the config leaves open on so many devices. Refuses what does not fit them or the model."""
+    parallel, heads = config.parallel, blueprint.architecture.text.heads
+    for key, size in (("sequence", parallel.sequence), ("shard_devices", parallel.shard_devices)):
+        if size is not None and devices % size:
+            raise UserError(f"parallel.{key}: {size} does not divide the number of devices, {devices}")
+    if heads % parallel.sequence:
+        raise UserError(f"parallel.sequence: {parallel.sequence} does not divide the model's {heads} query heads")
+    return candidates(*requested_zero(parallel), parallel.shard_devices, devices, per_node)
+
+
+def plan_layout(
+    config: Config, blueprint: Blueprint, devices: int, per_node: int, element_size: int, device_bytes: float
+) -> tuple[Layout, str]:
+    """The layout of a run, and the reason for it where there was a choice."""
+    options = possible_layouts(config, blueprint, devices, per_node)
+    return choose_layout(config, blueprint, options, element_size, device_bytes)
+
+
+def require_packages(layout: Layout) -> None:
+    if layout.strategy.startswith("zero") and importlib.util.find_spec("deepspeed") is None:
+        raise UserError(f"parallel.strategy: {layout.strategy} needs DeepSpeed: pip install 'qvltrain[deepspeed]'")
+
+
+def device_bytes(device: torch.device, per_node: int) -> float:
+    if device.type != "cuda":
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / per_node
+    return torch.cuda.get_device_properties(device).total_memory * torch.cuda.get_per_process_memory_fraction(device)
+
+
+def engine_for(
+    layout: Layout, config: Config, blueprint: Blueprint, mesh: Mesh, device: torch.device, dtype: torch.dtype
+) -> Engine:
+    """The sharding libraries take seconds to import, so each waits until it is needed."""
+    if layout.strategy == "ddp":
+        return ReplicatedEngine(mesh, device, dtype)
+    if layout.strategy == "fsdp":
+        from qvltrain.parallel.fsdp import FSDPEngine
+
+        return FSDPEngine(mesh, device, dtype, layout)
+    from qvltrain.parallel.zero import Zero3Engine, ZeroEngine
+
+    kind = Zero3Engine if layout.strategy == "zero3" else ZeroEngine
+    return kind(mesh, device, dtype, layout, zero_settings(config, blueprint, layout, dtype))

@@ -1,0 +1,71 @@
+"""What FSDP2 and ZeRO-3 have in common: each rank holds one equal piece of every flattened weight."""
+
+import contextlib
+import math
+from abc import abstractmethod
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from qvltrain.model.blueprint import Blueprint
+from qvltrain.model.layers import Linear
+from qvltrain.model.network import Network
+from qvltrain.model.source import ReadWeight, fill
+from qvltrain.parallel.engine import Engine, materialise
+
+# Renamed after torch 2.11.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+
+
+class Piece(NamedTuple):
+    start: int
+    values: Tensor  # flat; on the last ranks it may be short or empty
+    stride: int  # from one rank's start to the next's
+
+
+class PartitionedEngine(Engine):
+    blueprint: Blueprint
+    shard_group: Any = None  # The ranks that hold one copy between them; None is all.
+
+    @abstractmethod
+    def piece(self, name: str) -> Piece:
+        """This rank's part of a weight, in whichever dtype and on whichever device it is stored."""
+
+    def full_weights(self) -> Iterator[tuple[str, Tensor]]:
+        ranks = dist.get_world_size(self.shard_group)
+        for name, shape in self.blueprint.shapes.items():
+            piece = self.piece(name)
+            padded = torch.empty(piece.stride, device=self.device, dtype=self.dtype)
+            padded[: len(piece.values)] = piece.values
+            whole = padded.new_empty(ranks * piece.stride)
+            _all_gather(whole, padded, group=self.shard_group)
+            yield name, whole[: math.prod(shape)].view(shape)
+
+    @contextlib.contextmanager
+    def unsharded(self) -> Iterator[Network]:
+        copy = self.blueprint.build().requires_grad_(False).eval()
+        copy.ops, copy.attention = self.model.ops, self.model.attention
+        for ours, theirs in zip(copy.modules(), self.model.modules(), strict=True):
+            if isinstance(ours, Linear) and isinstance(theirs, Linear):
+                ours.lora_scale = theirs.lora_scale
+        for name, whole in self.full_weights():
+            materialise(copy.get_parameter(name), whole)
+        try:
+            yield copy
+        finally:
+            # The caller's variable outlives the block.
+            for value in copy.parameters():
+                value.data = value.new_empty(0)
+
+    def local_parameters(self) -> int:
+        return self.local_count
+
+    def fill_pieces(self, read: ReadWeight) -> None:
+        self.local_count = 0
+        for name in self.blueprint.shapes:
+            piece = self.piece(name)
+            fill(piece.values, read, name, piece.start)
+            self.local_count += len(piece.values)

@@ -1,0 +1,149 @@
+"""What each way of sharding costs a rank in memory, and the choice that `auto` makes. Needs no GPU and no weights."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from qvltrain.config import Config
+from qvltrain.config.schema import OptimConfig
+from qvltrain.model.blueprint import Blueprint
+from qvltrain.model.footprint import Footprint
+from qvltrain.model.inputs import PassSize
+from qvltrain.model.layers import Recompute
+
+# Of free device memory; the rest covers fragmentation, library workspaces and the estimate's error.
+USABLE_SHARE, RESERVE_BYTES = 0.95, 1.5 * 2**30
+ROOT = ""
+
+
+@dataclass(frozen=True)
+class Layout:
+    strategy: str  # never auto
+    devices: int  # on all nodes
+    shard_devices: int  # how many divide one copy of the sharded state; 1 under ddp
+    offload: str = "none"
+
+    def __str__(self) -> str:
+        groups = f" within groups of {self.shard_devices}" if 1 < self.shard_devices < self.devices else ""
+        offloaded = {"none": "", "optimizer": ", optimiser on the host", "all": ", weights and optimiser on the host"}
+        return f"{self.strategy} on {self.devices} device{'s' * (self.devices > 1)}{groups}{offloaded[self.offload]}"
+
+
+class StateMemory(NamedTuple):
+    """One rank's bytes, without activations."""
+
+    resident: int  # on the device from set-up on
+    transient: int  # on the device during a step: gathered weights, gradients, buckets
+    host: int  # offloaded
+
+    @property
+    def device(self) -> int:
+        return self.resident + self.transient
+
+
+def state_memory(blueprint: Blueprint, optim: OptimConfig | None, element_size: int, layout: Layout) -> StateMemory:
+    """Without `optim`, of a model that only runs forward."""
+    sizes, trained_sizes = _units(blueprint, blueprint.shapes), _units(blueprint, blueprint.trained if optim else ())
+    total, trained, share = sizes.total(), trained_sizes.total(), 1 / layout.shard_devices
+    root, trained_root = sizes.pop(ROOT), trained_sizes.pop(ROOT, 0)
+    block, trained_block = max(sizes.values()), max(trained_sizes.values(), default=0)
+    bucket = bucket_elements(blueprint) * (trained > 0)
+    working = element_size * total
+    # Master weights and Adam's two moments. Gradients are counted apart.
+    optimizer = trained * (12 if optim and optim.name == "adamw" else 4)
+    shared_master = 4 * trained * (element_size == 4)
+    on_host = layout.offload != "none"
+
+    if layout.strategy == "ddp":
+        resident, transient, host = working + optimizer - shared_master + 4 * trained, 0.0, 0.0
+    elif layout.strategy == "fsdp":
+        state, gradients = share * (element_size * (total - trained) + optimizer), share * 4 * trained
+        # A unit arrives in one buffer and is copied out; its gradient leaves through a float32 buffer.
+        gathered = element_size * (root + max(root, 3 * block))
+        reducing = (element_size + 4) * max(trained_root, 2 * trained_block)
+        resident, host = (0, state + gradients) if on_host else (state, 0)
+        transient = gathered + reducing + gradients * (not on_host)
+    elif layout.strategy == "zero3":
+        weights, state = share * working, share * (optimizer + 4 * trained)
+        resident = weights * (layout.offload != "all") + (state - share * shared_master) * (not on_host)
+        resident += element_size * bucket
+        host = weights * (layout.offload == "all") + (state + share * 4 * trained) * on_host
+        gathered = element_size * (root + max(root, 4 * bucket_elements(blueprint)))
+        transient = gathered + element_size * 2 * max(trained_root, 2 * trained_block) + 4 * bucket
+    else:
+        resident, host = working + share * optimizer * (not on_host), share * (optimizer + 4 * trained) * on_host
+        whole_gradients = element_size * (trained if layout.strategy == "zero1" else 2 * trained_root)
+        transient = whole_gradients + share * 4 * trained + 3 * element_size * bucket
+    return StateMemory(int(resident), int(transient), int(host))
+
+
+def bucket_elements(blueprint: Blueprint) -> int:
+    """The size of DeepSpeed's messages: one decoder block."""
+    return _units(blueprint, blueprint.shapes)["language.layers.0"]
+
+
+def run_memory(config: Config, blueprint: Blueprint, element_size: int, layout: Layout) -> StateMemory:
+    """Of the trained model and, where the task has one, its reference model."""
+    memory = state_memory(blueprint, config.optim, element_size, layout)
+    if config.task == "grpo" and config.grpo.beta and blueprint.adapter is None:
+        reference = state_memory(blueprint, None, element_size, layout)
+        return StateMemory(*(ours + theirs for ours, theirs in zip(memory, reference)))
+    return memory
+
+
+def activation_budget(free_bytes: float) -> float:
+    return USABLE_SHARE * free_bytes - RESERVE_BYTES
+
+
+def largest_pass(config: Config, blueprint: Blueprint) -> PassSize:
+    """As far as the config tells, taking half of the tokens to be pictures."""
+    tokens = max(config.batch.micro_tokens, config.data.max_length) // config.parallel.sequence
+    vision = blueprint.architecture.vision
+    return PassSize(tokens, 0 if vision is None else tokens // 2 * vision.merge**2)
+
+
+def candidates(strategy: str, offload: str, shard_devices: int | None, devices: int, per_node: int) -> list[Layout]:
+    """The layouts that the settings leave open, the one that communicates least first."""
+    if strategy == "ddp":
+        return [Layout("ddp", devices, 1)]
+    if strategy != "auto":
+        return [Layout(strategy, devices, shard_devices or devices, offload)]
+    if offload == "optimizer":
+        return [Layout(stage, devices, devices, offload) for stage in ("zero2", "zero3")]
+    if shard_devices is not None:
+        return [Layout("fsdp", devices, shard_devices, offload)]
+    sizes = sorted({size for size in (per_node, devices) if size > 1 or offload == "all"})
+    sharded = [Layout("fsdp", devices, size, offload) for size in sizes]
+    return sharded if offload == "all" else [Layout("ddp", devices, 1), *sharded]
+
+
+def choose_layout(
+    config: Config, blueprint: Blueprint, options: list[Layout], element_size: int, device_bytes: float
+) -> tuple[Layout, str]:
+    """The first of `options` with room for a pass that recomputes no matrix product, or else the roomiest; and why."""
+    if len(options) == 1:
+        return options[0], ""
+    footprint = Footprint(blueprint, element_size, uses_logits=config.task in ("sft", "grpo"))
+    activations = footprint.peak(largest_pass(config, blueprint), footprint.uniform(Recompute.CHEAP))
+    needs = {layout: run_memory(config, blueprint, element_size, layout).device for layout in options}
+    fitting = [layout for layout in options if activations <= activation_budget(device_bytes - needs[layout])]
+    choice = fitting[0] if fitting else min(options, key=needs.__getitem__)
+
+    def gib(size: float) -> str:
+        return f"{size / 2**30:.1f}"
+
+    why = f"state {gib(needs[choice])} GiB and activations {gib(activations)} GiB, of {gib(device_bytes)} GiB a device"
+    if choice != options[0]:
+        why += f"; {options[0].strategy} would hold {gib(needs[options[0]])} GiB of state"
+    return choice, why if fitting else f"{why}; this leaves the most room, and the rest must come from recomputation"
+
+
+def _units(blueprint: Blueprint, names: Iterable[str]) -> Counter[str]:
+    """Elements by unit of sharding: each block, and the root with all the rest."""
+    sizes: Counter[str] = Counter()
+    for name in names:
+        in_block = name.startswith(("language.layers.", "visual.blocks."))
+        sizes[".".join(name.split(".")[:3]) if in_block else ROOT] += math.prod(blueprint.shapes[name])
+    return sizes
