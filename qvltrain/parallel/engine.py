@@ -2,7 +2,7 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -82,6 +82,14 @@ class Engine(ABC):
     def local_parameters(self) -> int:
         """How many parameter elements this rank stores."""
         return sum(value.numel() for value in self.model.parameters())
+
+    def weight_memory(self) -> Iterable[Tensor]:
+        """Plain tensors over the memory where this rank keeps its working weights between steps. They may overlap."""
+        return [value.detach() for value in self.model.parameters()]
+
+    def optimizer_memory(self) -> Iterable[Tensor]:
+        """Likewise for masters, moments and lasting gradient buffers. A master may be a working weight as well."""
+        return [] if self.optimizer is None else [view for shard in self.shards() for view in shard.tensors.values()]
 
     def transient_bytes(self) -> int:
         """Device memory that a step needs beyond activations and what is allocated after setup."""

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -62,6 +62,9 @@ class PartitionedEngine(Engine):
 
     def local_parameters(self) -> int:
         return self.local_count
+
+    def weight_memory(self) -> Iterable[Tensor]:
+        return [self.piece(name).values for name in self.blueprint.shapes]
 
     def fill_pieces(self, read: ReadWeight) -> None:
         self.local_count = 0

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -100,6 +100,9 @@ class ReplicatedEngine(Engine):
             tensors = {kind: buffer[place] for kind, buffer in self.optimizer.buffers.items()}
             # The ranks take turns at saving.
             yield Shard(name, 0, tensors, replica=(self.mesh.rank - number) % self.mesh.size)
+
+    def optimizer_memory(self) -> Iterable[Tensor]:
+        return [] if self.optimizer is None else [*self.optimizer.buffers.values(), self.optimizer.grads]
 
 
 class _Reducer:

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import deepspeed
@@ -173,6 +173,10 @@ class Zero3Engine(PartitionedEngine, ZeroEngine):
                 if start < value.ds_numel:
                     yield value, start, master, slice(offset, offset + min(stride, value.ds_numel - start))
                 offset += stride
+
+    def optimizer_memory(self) -> Iterable[Tensor]:
+        gradients = [] if self.optimizer is None else self.runtime.optimizer.grad_partitions_flat_buffers.values()
+        return [*super().optimizer_memory(), *gradients]
 
 
 def _require_input_gradient(block: nn.Module, inputs: tuple[Any, ...]) -> None:
