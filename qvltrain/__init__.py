@@ -11,6 +11,7 @@ _HOMES = {
     "DataModule": "qvltrain.data.datamodule",
     "EmbeddingModule": "qvltrain.tasks.embedding",
     "GRPOModule": "qvltrain.tasks.grpo",
+    "MultiTurnScheduler": "qvltrain.rollout.multi_turn",
     "RerankerModule": "qvltrain.tasks.reranker",
     "Result": "qvltrain.runner",
     "SFTModule": "qvltrain.tasks.sft",

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 import qvltrain
 from qvltrain.config import Config, load_config
-from qvltrain.errors import RunFault, UserError
+from qvltrain.errors import OutOfMemory, RunFault, UserError
 
 Command = Callable[[argparse.Namespace], None]
 
@@ -24,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments.run(arguments)
     except (UserError, RunFault) as error:
         # Ranks agree on a user's error before raising it, so one per node says it.
-        if isinstance(error, RunFault) or _is_first_on_node():
+        if isinstance(error, RunFault | OutOfMemory) or _is_first_on_node():
             print(f"qvltrain: {error}", file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
     except KeyboardInterrupt:

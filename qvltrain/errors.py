@@ -12,6 +12,10 @@ class RowError(UserError):
     """A fault in one row. Whoever knows the row's file and line puts them in front."""
 
 
+class OutOfMemory(UserError):
+    """The one such error that strikes a single rank, without the others knowing."""
+
+
 class RunFault(RuntimeError):
     """A failure of the run whose message says all there is to say. The CLI prints it alone and exits with status 1."""
 

@@ -17,7 +17,7 @@ import qvltrain
 from qvltrain.callbacks.metrics import read_records
 from qvltrain.config import Config, ConfigSource, load_config
 from qvltrain.data.datamodule import DataModule
-from qvltrain.errors import UserError
+from qvltrain.errors import OutOfMemory, UserError
 from qvltrain.parallel.precision import resolve_precision
 from qvltrain.parallel.strategy import strategy_for
 from qvltrain.tasks.base import StepModule
@@ -84,7 +84,7 @@ def _prepared(
                 warnings.filterwarnings("ignore", message)
             yield _trainer(config, task, callbacks, training), task, data
     except torch.OutOfMemoryError as error:
-        raise UserError(f"{out_of_memory_advice(config)}. {'.'.join(str(error).split('.')[1:3]).strip()}") from None
+        raise OutOfMemory(f"{out_of_memory_advice(config)}. {'.'.join(str(error).split('.')[1:3]).strip()}") from None
     finally:
         if hasattr(task, "run_folder"):
             task.run_folder.release()
@@ -111,9 +111,6 @@ def _trainer(config: Config, task: StepModule, callbacks: Sequence[L.Callback], 
     if (gpus and isinstance(wanted, int) and wanted > gpus) or (not gpus and isinstance(settings.devices, list)):
         raise UserError(f"trainer.devices: {settings.devices} asked for, but {gpus} GPUs are visible")
     precision = resolve_precision(settings.precision, on_gpu=gpus > 0)
-    if precision == "16-mixed" and not gpus:
-        # Lightning would turn it into bf16 on a CPU.
-        precision = "16-true"
     return L.Trainer(
         accelerator="cuda" if gpus else "cpu",
         devices=settings.devices if gpus or settings.devices != -1 else 1,

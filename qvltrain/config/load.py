@@ -96,6 +96,10 @@ class _Loader(yaml.SafeLoader):
 
 # A folder named 2026-01-31 is text, not a date.
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
+# Nor is 24:00:00 a number in base 60.
+_Loader.add_constructor(
+    "tag:yaml.org,2002:int", lambda loader, node: node.value if ":" in node.value else loader.construct_yaml_int(node)
+)
 
 
 def _read_yaml(path: Path) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from qvltrain.data.index import Index, load_indexes, usable_cores
 from qvltrain.data.plan import Schedule
 from qvltrain.data.steps import Step, StepBuilder
 from qvltrain.data.template import Template
+from qvltrain.data.worker_signals import leave_signals_to_the_rank
 from qvltrain.demo import ensure_demo
 from qvltrain.errors import UserError
 from qvltrain.model.arithmetic import Arithmetic
@@ -92,6 +93,7 @@ class DataModule(L.LightningDataModule):
             sampler=numbers,
             collate_fn=_unchanged,
             num_workers=workers,
+            worker_init_fn=leave_signals_to_the_rank,
             pin_memory=on_gpu,
             prefetch_factor=1 if workers > 3 else 2 if workers else None,
         )

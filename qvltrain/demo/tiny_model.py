@@ -97,6 +97,7 @@ def write_model_description(
         "config.json": {
             "architectures": ["Qwen3VLForConditionalGeneration"],
             "model_type": "qwen3_vl",
+            "transformers_version": "5.17.0",  # Without it, transformers distrusts the tokenizer.
             "dtype": str(dtype).removeprefix("torch."),
             "tie_word_embeddings": text["tie_word_embeddings"],
             "text_config": text_config,

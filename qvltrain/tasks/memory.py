@@ -13,11 +13,10 @@ from qvltrain.model.footprint import Footprint, RecomputePlan
 from qvltrain.model.inputs import PassSize
 from qvltrain.model.layers import Recompute
 from qvltrain.parallel.engine import Engine
+from qvltrain.parallel.sizing import activation_budget
 
 log = logging.getLogger(__name__)
 
-# Of free device memory; the rest covers fragmentation, library workspaces and the estimate's error.
-USABLE_SHARE, RESERVE_BYTES = 0.95, 1.5 * 2**30
 # The unfused CPU path keeps about twice what `Footprint` counts.
 CPU_USABLE_SHARE = 0.35
 
@@ -64,10 +63,6 @@ class RecomputeChooser:
         cap = fraction * total if fraction < 1 else float("inf")
         free = min(free + torch.cuda.memory_reserved(device), cap) - torch.cuda.memory_allocated(device)
         return activation_budget(free - self.engine.transient_bytes())
-
-
-def activation_budget(free_bytes: float) -> float:
-    return USABLE_SHARE * free_bytes - RESERVE_BYTES
 
 
 def peak_gib(device: torch.device) -> float:
