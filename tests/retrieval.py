@@ -1,18 +1,69 @@
 """Rows for embedders and rerankers, and their losses as transformers and plain loops give them."""
 
+import functools
 import json
+import math
 import random
+import shutil
 
 import torch
 import torch.nn.functional as F
+import transformers
 
 from tests import reference
-from tests.support import WORDS, write_picture
+from tests.support import SGD, WORDS, assert_close_tensors, make_config, relative_error, weights, write_picture
 
 RERANKER_SYSTEM = (
     "Judge whether the Document meets the requirements based on the Query and the Instruct provided. "
     'Note that the answer can only be "yes" or "no".'
 )
+# So large that the weights' rounding vanishes beside the update, which then shows the gradient.
+PROBE_RATE = 2.0**20
+TOLERANCE = 1e-5
+
+
+def write_text_model(folder, tokenizer_folder, bare=True):
+    """A tiny Qwen3; bare, it has the layout of Qwen3-Embedding: no head, and no `model.` in its names."""
+    torch.manual_seed(0)
+    config = transformers.Qwen3Config(
+        vocab_size=320, hidden_size=48, intermediate_size=64, num_hidden_layers=2, num_attention_heads=4,
+        num_key_value_heads=2, head_dim=16, tie_word_embeddings=False, initializer_range=0.1,
+    )  # fmt: skip
+    (transformers.AutoModel if bare else transformers.AutoModelForCausalLM).from_config(config).save_pretrained(folder)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(tokenizer_folder / name, folder)
+    return folder
+
+
+def one_step(model, rows_file, output, /, task="embedding", settings=None, micro_tokens=16384, **sections):
+    """The config of a single step over six rows, whose export shows the gradient."""
+    sections = {"optim": SGD | {"lr": PROBE_RATE}, "checkpoint": {"optimizer": False}, task: settings or {}} | sections
+    sections["trainer"] = {"max_steps": 1} | sections.get("trainer", {})
+    return make_config(model, rows_file, output, task=task, batch={"rows": 6, "micro_tokens": micro_tokens}, **sections)
+
+
+def step_gradients(model, final):
+    before, after = weights(model), weights(final)
+    return {name: (before[name].double() - after[name].double()) / PROBE_RATE for name in before}
+
+
+def assert_step_matches(result, model_folder, expected):
+    """`expected` comes from `expected_step`."""
+    losses, expected_gradients = expected
+    assert {name for name in result.metrics if name.startswith("loss")} == set(losses)
+    for name, value in losses.items():
+        assert relative_error(result.metrics[name], value) < TOLERANCE, name
+    assert_close_tensors(step_gradients(model_folder, result.final), expected_gradients, TOLERANCE)
+
+
+def expected_step(model_folder, rows, task="embedding", settings=None):
+    """The losses, and the gradient of every stored tensor."""
+    model, processor = reference.load_model(model_folder), reference.load_processor(model_folder)
+    losses = (embedding_losses if task == "embedding" else reranker_losses)(model, processor, rows, **settings or {})
+    losses["loss"].backward()
+    found = {name: value.grad for name, value in model.named_parameters() if value.grad is not None}
+    stored = weights(model_folder)
+    return losses, {name: found.get(name, found.get(f"model.{name}", 0 * stored[name])) for name in stored}
 
 
 def said(text):
@@ -102,7 +153,25 @@ def infonce(
     return terms
 
 
-def embedding_losses(model, processor, rows, mrl_dims=None, channel_weights=None, **settings):
+def labelled_pairs(loss, rows, vector):
+    """Terms whose mean is the loss."""
+    pairs = [(row, item, row.get("label", 1)) for row in rows for item in documents_of(row, "positive")]
+    pairs += [(row, item, 0) for row in rows for item in documents_of(row, "negative")]
+    cosine = torch.stack([F.cosine_similarity(vector(query_of(row)), vector(item), dim=0) for row, item, _ in pairs])
+    label, distance = torch.tensor([label for *_, label in pairs], dtype=cosine.dtype), 1 - cosine
+    if loss == "cosine_similarity":
+        losses = (cosine - label) ** 2
+    elif loss == "contrastive":
+        losses = (label * distance**2 + (1 - label) * F.relu(0.5 - distance) ** 2) / 2
+    else:
+        near, far = distance[label == 1], distance[label == 0]
+        hard_near = (label == 1) & (distance > (far.min() if len(far) > 1 else near.mean()))
+        hard_far = (label == 0) & (distance < (near.max() if len(near) > 1 else far.mean()))
+        losses = len(pairs) * (hard_near * distance**2 + hard_far * F.relu(0.5 - distance) ** 2)
+    return [(value, row) for value, (row, *_) in zip(losses, pairs)]
+
+
+def embedding_losses(model, processor, rows, mrl_dims=None, channel_weights=None, loss="infonce", **settings):
     """What a step of these rows logs under `loss`."""
     vectors = {}
 
@@ -112,7 +181,8 @@ def embedding_losses(model, processor, rows, mrl_dims=None, channel_weights=None
         return vectors[json.dumps(item)][:width]
 
     widths = mrl_dims or {None: 1.0}
-    terms = {width: infonce(rows, lambda item, width=width: vector(item, width), **settings) for width in widths}
+    function = functools.partial(infonce, **settings) if loss == "infonce" else functools.partial(labelled_pairs, loss)
+    terms = {width: function(rows, functools.partial(vector, width=width)) for width in widths}
     summed = [(sum(widths[w] * terms[w][n][0] for w in widths), row) for n, (_, row) in enumerate(terms[min(widths)])]
     return _logged(summed, channel_weights) | {
         f"loss/dim{width}": _logged(terms[width], channel_weights)["loss"] for width in mrl_dims or ()
@@ -153,7 +223,13 @@ def _logged(terms, channel_weights):
     return losses
 
 
-def gradients(model, loss):
-    model.zero_grad()
-    loss.backward()
-    return {name: value.grad for name, value in model.named_parameters() if value.grad is not None}
+def mean_metrics(rankings, recall_at=(), ndcg_at=None):
+    """Each ranking says, best first, whether the document there is relevant."""
+
+    def gain(ranking):
+        return sum(hit / math.log2(place + 2) for place, hit in enumerate(ranking[:ndcg_at]))
+
+    columns = {f"recall@{k}": [sum(ranking[:k]) / sum(ranking) for ranking in rankings] for k in recall_at}
+    columns["mrr"] = [1 / (ranking.index(True) + 1) for ranking in rankings]
+    columns[f"ndcg@{ndcg_at}" if ndcg_at else "ndcg"] = [gain(r) / gain(sorted(r, reverse=True)) for r in rankings]
+    return {name: sum(values) / len(values) for name, values in columns.items()}
