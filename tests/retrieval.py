@@ -30,7 +30,7 @@ def write_text_model(folder, tokenizer_folder, bare=True):
         num_key_value_heads=2, head_dim=16, tie_word_embeddings=False, initializer_range=0.1,
     )  # fmt: skip
     (transformers.AutoModel if bare else transformers.AutoModelForCausalLM).from_config(config).save_pretrained(folder)
-    for name in ("tokenizer.json", "tokenizer_config.json"):
+    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
         shutil.copy(tokenizer_folder / name, folder)
     return folder
 

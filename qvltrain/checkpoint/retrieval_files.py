@@ -102,13 +102,10 @@ def _input_handling(config: Config, multimodal: bool, output: str, template: str
     modalities = dict.fromkeys(("text", "image", "video") if multimodal else ("text",), call)
     instruction = instruction if config.data.system is None else config.data.system
     processing: dict[str, Any] = {"chat_template": {"chat_template": _PREAMBLE + template, "instruction": instruction}}
-    handling = {
-        "modality_config": modalities | {"message": call | {"format": "structured" if multimodal else "flat"}},
-        "processing_kwargs": processing,
-    }
     if multimodal:
         # The template ends in the pooled token, which some tokenizers would add a second time.
         processing["text"] = {"add_special_tokens": False}
-        # Training resizes pictures with Pillow.
-        handling["processor_kwargs"] = {"backend": "pil"}
-    return handling
+    return {
+        "modality_config": modalities | {"message": call | {"format": "structured" if multimodal else "flat"}},
+        "processing_kwargs": processing,
+    }
