@@ -57,8 +57,8 @@ def assert_step_matches(result, model_folder, expected):
 
 
 def expected_step(model_folder, rows, task="embedding", settings=None):
-    """The losses, and the gradient of every stored tensor."""
-    model, processor = reference.load_model(model_folder), reference.load_processor(model_folder)
+    """The losses, and the gradient of every stored tensor. In float32 their own error would be near the tolerance."""
+    model, processor = reference.load_model(model_folder, torch.float64), reference.load_processor(model_folder)
     losses = (embedding_losses if task == "embedding" else reranker_losses)(model, processor, rows, **settings or {})
     losses["loss"].backward()
     found = {name: value.grad for name, value in model.named_parameters() if value.grad is not None}

@@ -68,7 +68,9 @@ def test_width_instruction_and_the_picture_cap_of_training(export, tmp_path):
     inputs = [TEXTS[0], Image.open(write_picture(tmp_path / "large.png", 500, 300))]
     ours = qvltrain.embed(export, inputs, width=8, instruction="Find it.", device="cpu")
     model = SentenceTransformer(str(export), device="cpu", truncate_dim=8)
-    text_error, picture_error = map(relative_error, ours, model.encode(inputs, prompt="Find it.", normalize_embeddings=True))
+    text_error, picture_error = map(
+        relative_error, ours, model.encode(inputs, prompt="Find it.", normalize_embeddings=True)
+    )
     assert text_error < TOLERANCE
     # The processor resizes with torchvision, whose pixels differ from Pillow's in rounding.
     assert picture_error < 1e-3
