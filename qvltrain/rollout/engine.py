@@ -1,15 +1,29 @@
 """What GRPO asks of a rollout engine. Tokens go in and tokens come out."""
 
-import importlib.util
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Literal
 
 from qvltrain.config import Config
-from qvltrain.errors import RunFault
+from qvltrain.config.rollout import COLOCATED_KEYS, SERVER_KEYS, RolloutConfig
+from qvltrain.errors import RunFault, UserError
 from qvltrain.model.blueprint import Blueprint
 from qvltrain.parallel.engine import Engine
 from qvltrain.rollout.generate import Completion, Request
 from qvltrain.rollout.sampling import Sampling
+from qvltrain.rollout.vllm_install import require_vllm, runs_here, vllm_installed
+
+Kind = Literal["builtin", "vllm", "vllm-server"]
+UNUSED_KEYS: dict[Kind, tuple[str, ...]] = {
+    "builtin": (*SERVER_KEYS, *COLOCATED_KEYS, "bucket_mib"),
+    "vllm": SERVER_KEYS,
+    "vllm-server": COLOCATED_KEYS,
+}
+DESCRIPTIONS: dict[Kind, str] = {
+    "builtin": "the built-in engine",
+    "vllm": "colocated vLLM (there is no server_url)",
+    "vllm-server": "a vLLM server, which takes such settings from its own command line",
+}
 
 
 class EngineUnavailable(RunFault):
@@ -23,11 +37,17 @@ class RolloutEngine(ABC):
 
     @abstractmethod
     def sync(self) -> None:
-        """Make the engine the current policy, and forget whatever older weights computed."""
+        """Make the engine the current policy, and forget whatever older weights computed.
+
+        Until `release`, the policy's weights and optimiser may be away from the device.
+        """
 
     @abstractmethod
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
-        """One completion per seed of each request; a rank may have none. Raises if the engine saw other prompt ids."""
+        """One completion per seed of each request; a rank may have none. Raises if the engine saw other prompt ids.
+
+        vLLM's log-probabilities are at `grpo.temperature`, whichever temperature `sampling` draws at.
+        """
 
     @abstractmethod
     def release(self) -> None:
@@ -37,18 +57,46 @@ class RolloutEngine(ABC):
     def close(self) -> None: ...
 
 
-def engine_kind(config: Config) -> str:
+def engine_kind(config: Config) -> Kind:
     rollout = config.grpo.rollout
-    if rollout.engine != "auto":
-        return rollout.engine
-    return "vllm" if rollout.server_url or importlib.util.find_spec("vllm") else "builtin"
+    if rollout.engine == "builtin":
+        return "builtin"
+    if rollout.server_url is not None:
+        return "vllm-server"
+    return "vllm" if rollout.engine == "vllm" or (vllm_installed() and runs_here(config)) else "builtin"
 
 
 def check_rollout_settings(config: Config) -> None:
     """Refuse, before any weight loads, what the chosen engine cannot do."""
+    rollout, kind = config.grpo.rollout, engine_kind(config)
+    for key in UNUSED_KEYS[kind]:
+        if getattr(rollout, key) != getattr(RolloutConfig(), key):
+            why = ", as no vLLM for this device is installed" if (kind, rollout.engine) == ("builtin", "auto") else ""
+            raise UserError(f"grpo.rollout.{key}: has no effect, because rollouts come from {DESCRIPTIONS[kind]}{why}")
+    if kind == "vllm":
+        from qvltrain.rollout.vllm_arguments import check_colocated
+
+        require_vllm(config)
+        check_colocated(config)
+    elif kind == "vllm-server":
+        from qvltrain.rollout.vllm_server import inspect_server
+
+        inspect_server(config)
 
 
-def create_rollout_engine(config: Config, policy: Engine, blueprint: Blueprint) -> RolloutEngine:
+def create_rollout_engine(
+    config: Config, policy: Engine, blueprint: Blueprint, reference: Engine | None = None
+) -> RolloutEngine:
+    """Call it once all lasting memory is allocated. `reference` is offloaded along with the policy."""
+    kind = engine_kind(config)
+    if kind == "vllm":
+        from qvltrain.rollout.vllm_colocated import ColocatedEngine
+
+        return ColocatedEngine(config, policy, blueprint, reference)
+    if kind == "vllm-server":
+        from qvltrain.rollout.vllm_server import ServerEngine
+
+        return ServerEngine(config, policy, blueprint)
     from qvltrain.rollout.builtin import BuiltinEngine
 
     return BuiltinEngine(config, policy)
