@@ -34,8 +34,8 @@ OWN_KEYS = {
 }
 # Of the memory that is free during a rollout. A vLLM that never sleeps must leave room for training.
 SHARE_WITH_SLEEP, SHARE_WITHOUT_SLEEP = 0.85, 0.4
+AS_LONG_AS_FITS = -1
 CPU_CACHE_BYTES = 2**30
-SMALLEST_PROFILED_PICTURE = 64
 
 
 def check_colocated(config: Config) -> None:
@@ -78,11 +78,12 @@ def llm_arguments(config: Config, policy: Engine, source: Source) -> dict[str, A
     """Every rank must call this, with as much memory free as during a rollout."""
     rollout, on_gpu = config.grpo.rollout, policy.device.type == "cuda"
     length = rollout.max_model_len or _longest_sequence(config, source)
+    open_ended = rollout.max_model_len is None and config.grpo.multi_turn_scheduler is not None
     arguments: dict[str, Any] = {
         "model": str(source.folder),
         "dtype": str(policy.dtype).removeprefix("torch."),
         "tensor_parallel_size": rollout.tensor_parallel,
-        "max_model_len": length,
+        "max_model_len": AS_LONG_AS_FITS if open_ended else length,
         "enable_sleep_mode": on_gpu and rollout.sleep_level > 0,
         "gpu_memory_utilization": rollout.gpu_memory_utilization,
     }
@@ -97,7 +98,7 @@ def llm_arguments(config: Config, policy: Engine, source: Source) -> dict[str, A
     if (vision := source.architecture.vision) is not None:
         # vLLM sizes its encoder cache, and its estimate of activations, by the largest picture.
         area = (vision.patch * vision.merge) ** 2
-        largest = max(SMALLEST_PROFILED_PICTURE, min(length, config.data.image_max_tokens))
+        largest = min(length, max(config.data.image_max_tokens, config.data.video_max_tokens))
         arguments["mm_processor_kwargs"] = {"size": {"shortest_edge": area, "longest_edge": largest * area}}
         arguments |= {"limit_mm_per_prompt": {"video": 0}, "mm_processor_cache_gb": 0}
     return arguments | FIXED_ARGUMENTS | rollout.vllm_args

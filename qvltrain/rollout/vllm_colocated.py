@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning.fabric.utilities.seed import isolate_rng
+from lightning.pytorch.utilities.seed import isolate_rng
 
 from qvltrain.config import Config
 from qvltrain.errors import UserError
@@ -54,13 +54,13 @@ class ColocatedEngine(RolloutEngine):
         # The weights wake before the cache, so that gathering them has the cache's room.
         self._offload_optimizer()
         self._wake("weights")
-        self.awake = True
         buckets = weight_buckets(self.config, self.policy, self.blueprint, self.policy.device)
         weights = (item for bucket in buckets for item in bucket.items())
         with torch.no_grad():
             self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
         self._offload_models()
         self._wake("kv_cache")
+        self.awake = True
         if not self.llm.reset_prefix_cache():
             raise RuntimeError("vLLM kept its prefix cache, which older weights computed")
         self.llm.llm_engine.reset_encoder_cache()
@@ -85,6 +85,7 @@ class ColocatedEngine(RolloutEngine):
         self.release()
         # Shutting down destroys the default process group, so inside a job vLLM sleeps until the process ends.
         if self.owns_group:
+            self.owns_group = False
             atexit.unregister(self._shut_down)
             self._shut_down()
 
@@ -100,7 +101,14 @@ class ColocatedEngine(RolloutEngine):
             raise UserError(f"grpo.rollout: vLLM did not start: {error}") from None
 
     def _shut_down(self) -> None:
+        # On CUDA, vLLM would release the memory of a sleeping engine a second time.
+        if not self.awake and self.settings.sleep_level:
+            self._offload_optimizer()
+            self._offload_models()
+            self._wake("weights")
+            self._wake("kv_cache")
         self.llm.llm_engine.engine_core.shutdown()
+        self.offload.move_back()
 
     def _offload_optimizer(self) -> None:
         if self.settings.offload_optimizer:

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import logging
 import shutil
 import uuid
 from collections.abc import Iterator, Sequence
@@ -29,6 +30,8 @@ from qvltrain.rollout.vllm_install import refuse_old
 from qvltrain.rollout.vllm_requests import Image, Prompt, prepare
 from qvltrain.rollout.vllm_weights import weight_buckets
 
+log = logging.getLogger(__name__)
+
 SERVE = "VLLM_SERVER_DEV_MODE=1 vllm serve MODEL --enable-scale-out"
 GENERATE = "/inference/v1/generate"
 CONCURRENT_PROMPTS = 64
@@ -36,12 +39,13 @@ RAW_BYTES_EXTENSION = 3  # in vLLM's MessagePack
 
 
 @dataclass(frozen=True)
-class ServerLimits:
+class ServerSettings:
     max_model_len: int
     max_num_seqs: int
+    dtype: str
 
 
-def inspect_server(config: Config) -> ServerLimits:
+def inspect_server(config: Config) -> ServerSettings:
     """Refuse a server that is absent, too old, or set up so that its rollouts would not be the policy's."""
     client = Client(config.grpo.rollout)
     try:
@@ -49,7 +53,8 @@ def inspect_server(config: Config) -> ServerLimits:
         refuse_old(version, "server_url", "Upgrade the server")
         info = client.persist("describe itself", lambda: client.call("GET", "/server_info?config_format=json"))
         model = info["vllm_config"]["model_config"]
-        limits = ServerLimits(model["max_model_len"], info["vllm_config"]["scheduler_config"]["max_num_seqs"])
+        sequences = info["vllm_config"]["scheduler_config"]["max_num_seqs"]
+        server = ServerSettings(model["max_model_len"], sequences, model["dtype"])
         flags = {"--logprobs-mode raw_logprobs": model["logprobs_mode"] == "raw_logprobs"}
         if Source(config.model.path).architecture.vision is not None:
             flags["--mm-device-do-normalize"] = (model["multimodal_config"] or {}).get("mm_device_do_normalize")
@@ -61,14 +66,14 @@ def inspect_server(config: Config) -> ServerLimits:
         raise UserError(f"grpo.rollout.server_url: {error}. Start it first, as: {SERVE}") from None
     except (KeyError, TypeError):
         raise UserError(f"grpo.rollout.server_url: {client.url} does not answer as vLLM does") from None
-    for flag in (flag for flag, holds in flags.items() if not holds):
-        raise UserError(f"grpo.rollout.server_url: the server must run model.path with vLLM's default, {flag}")
-    if limits.max_model_len <= config.data.max_length:
+    if unmet := [flag for flag, holds in flags.items() if not holds]:
+        raise UserError(f"grpo.rollout.server_url: the server must run model.path with vLLM's default, {unmet[0]}")
+    if server.max_model_len <= config.data.max_length:
         raise UserError(
             f"data.max_length: a prompt of {config.data.max_length} tokens leaves no room in the server's "
-            f"--max-model-len of {limits.max_model_len}; raise the one or lower the other"
+            f"--max-model-len of {server.max_model_len}; raise the one or lower the other"
         )
-    return limits
+    return server
 
 
 class ServerEngine(RolloutEngine):
@@ -79,9 +84,14 @@ class ServerEngine(RolloutEngine):
     def __init__(self, config: Config, policy: Engine, blueprint: Blueprint) -> None:
         self.config, self.policy, self.blueprint = config, policy, blueprint
         self.client = Client(config.grpo.rollout)
-        self.limits = policy.mesh.on_first(lambda: inspect_server(config))
+        self.server = policy.mesh.on_first(lambda: inspect_server(config))
         self.folder = Path(config.grpo.rollout.weights_dir or config.output_dir).expanduser().resolve()
         self.version: str | None = None
+        if self.server.dtype != str(policy.dtype) and policy.mesh.rank == 0:
+            message = (
+                "The vLLM server runs in %s and the trainer in %s, which widens rollout/logprob_gap; see its --dtype"
+            )
+            log.warning(message, self.server.dtype, policy.dtype)
 
     def sync(self) -> None:
         mesh = self.policy.mesh
@@ -145,19 +155,19 @@ class ServerEngine(RolloutEngine):
         self.client.persist(f"load weights from {self.folder} (grpo.rollout.weights_dir, which it must see)", update)
 
     def _complete(self, request: Request, sampling: Sampling) -> list[Completion]:
-        limits = self.limits
-        if len(request.prompt) >= limits.max_model_len:
+        server = self.server
+        if len(request.prompt) >= server.max_model_len:
             raise EngineUnavailable(
-                f"the vLLM server's --max-model-len of {limits.max_model_len} leaves no room after a conversation of "
+                f"the vLLM server's --max-model-len of {server.max_model_len} leaves no room after a conversation of "
                 f"{len(request.prompt)} tokens"
             )
         prompt = prepare(request, sampling, self.blueprint.architecture.vision)
-        fields = prompt.sampling_fields(self.config.grpo.temperature, limits.max_model_len)
+        fields = prompt.sampling_fields(self.config.grpo.temperature, server.max_model_len)
         body = {"token_ids": prompt.ids, "features": _features(prompt.images), "return_token_ids": True}
         completions = []
         # The pictures travel once for many completions, whose seeds vLLM counts up from the first.
-        for first in range(0, len(prompt.seeds), limits.max_num_seqs):
-            seeds = prompt.seeds[first : first + limits.max_num_seqs]
+        for first in range(0, len(prompt.seeds), server.max_num_seqs):
+            seeds = prompt.seeds[first : first + server.max_num_seqs]
             body["sampling_params"] = fields | {"n": len(seeds), "seed": seeds[0]}
             completions += self.client.persist("generate", lambda: self._ask(prompt, body))
         return completions
