@@ -62,7 +62,9 @@ class ZeroEngine(Engine):
             self.model.requires_grad_(False)
         else:
             self.optimizer = PartitionOptimizer(parameter_groups(self.model, optim), optim)
-        with _deepspeed_on(self.device):
+        _select_accelerator(self.device)
+        with _local_rank(self.device):
+            deepspeed.init_distributed()
             _check_settings(self.settings)
             self._load(read)
             if optim is not None or self.name == "zero3":
@@ -101,7 +103,8 @@ class ZeroEngine(Engine):
     def forward(self, batch: MicroBatch, head: Head) -> Any:
         if self.name != "zero3" and self.optimizer is not None and torch.is_grad_enabled():
             self._agree_on_recomputation()
-        return (self.model if self.runtime is None else self.runtime)(batch, head)
+        with _local_rank(self.device):
+            return (self.model if self.runtime is None else self.runtime)(batch, head)
 
     def _agree_on_recomputation(self) -> None:
         """Buckets fill in the order in which gradients appear, so ranks with unlike graphs could sum unlike weights."""
@@ -205,19 +208,23 @@ class _PlainCPU(CPU_Accelerator):
         return True
 
 
-@contextlib.contextmanager
-def _deepspeed_on(device: torch.device) -> Iterator[None]:
-    """DeepSpeed guesses its accelerator on import, and takes its device's index from LOCAL_RANK."""
+def _select_accelerator(device: torch.device) -> None:
+    """DeepSpeed's own choice is a GPU wherever it sees one."""
     deepspeed.utils.logger.setLevel(logging.ERROR)
     kind = CUDA_Accelerator if device.type == "cuda" else _PlainCPU
     if not isinstance(deepspeed.get_accelerator(), kind):
         deepspeed.accelerator.set_accelerator(kind())
+
+
+@contextlib.contextmanager
+def _local_rank(device: torch.device) -> Iterator[None]:
+    """To DeepSpeed, LOCAL_RANK is the device's index; to Lightning, a sign that someone else starts the ranks."""
     before = os.environ.get("LOCAL_RANK")
     os.environ["LOCAL_RANK"] = str(device.index or 0)
     try:
-        deepspeed.init_distributed()
         yield
     finally:
-        # Lightning takes the variable to mean that someone else starts the ranks.
-        del os.environ["LOCAL_RANK"]
-        os.environ.update({} if before is None else {"LOCAL_RANK": before})
+        if before is None:
+            del os.environ["LOCAL_RANK"]
+        else:
+            os.environ["LOCAL_RANK"] = before
