@@ -20,7 +20,12 @@ class BuiltinEngine(RolloutEngine):
 
     def sync(self) -> None:
         self.release()
-        self.generator = Generator(self.held.enter_context(self.policy.unsharded()), self.prefill_tokens)
+        model = self.held.enter_context(self.policy.unsharded())
+        if model is not self.policy.model:
+            # The copy's prefill then spares the training passes the vision tower.
+            model.picture_cache = self.policy.model.picture_cache
+            self.held.callback(setattr, model, "picture_cache", None)
+        self.generator = Generator(model, self.prefill_tokens)
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
         assert self.generator is not None, "sync comes first"

@@ -1,0 +1,111 @@
+"""GRPO's rows: a prompt each, whose pictures are decoded once, in the loader."""
+
+import dataclasses
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from qvltrain.data.conversation import Conversation, parse_conversation
+from qvltrain.data.encoders import RowEncoder
+from qvltrain.data.index import BadRow
+from qvltrain.data.plan import Schedule
+from qvltrain.data.rows import Row
+from qvltrain.data.sequence import Media, TokenSequence
+from qvltrain.data.steps import Step, StepBuilder
+from qvltrain.errors import RowError
+from qvltrain.model.arithmetic import Arithmetic
+
+
+def split_answer(row: Row) -> tuple[Conversation, str | None]:
+    """The conversation that the policy is to continue, and the row's own last answer, if it has one."""
+    conversation = parse_conversation(row)
+    *earlier, last = conversation.messages
+    if last.role != "assistant":
+        return conversation, None
+    if not earlier:
+        raise RowError("messages: a prompt needs a user message")
+    return dataclasses.replace(conversation, messages=earlier), last.text
+
+
+class PromptEncoder(RowEncoder):
+    packed = False
+
+    def encode(self, row: Row) -> list[TokenSequence]:
+        return [self.template.limit_length(self.template.prompt(split_answer(row)[0]))]
+
+
+class Remembered:
+    """A picture or clip that is decoded at most once."""
+
+    def __init__(self, media: Media) -> None:
+        self.media = media
+        self.pixels: np.ndarray | None = None
+
+    def load(self) -> np.ndarray:
+        if self.pixels is None:
+            self.pixels = self.media.load()
+        return self.pixels
+
+    def __hash__(self) -> int:
+        return hash(self.media)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Remembered) and self.media == other.media
+
+    def __getattr__(self, name: str) -> Any:
+        # Unpickling asks for attributes before `media` exists.
+        if name == "media" or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.media, name)
+
+
+def remembering(prompt: TokenSequence) -> TokenSequence:
+    wrapped = {span.media: Remembered(span.media) for span in prompt.spans}
+    spans = [dataclasses.replace(span, media=wrapped[span.media]) for span in prompt.spans]
+    return dataclasses.replace(prompt, spans=spans)
+
+
+def completions_of_rank(rows: np.ndarray, generations: int, rank: int, ranks: int) -> list[tuple[int, int]]:
+    """The row and number of each completion that a rank samples. Neighbours share a prompt, and so a prefill."""
+    total = len(rows) * generations
+    share = range(total * rank // ranks, total * (rank + 1) // ranks)
+    return [(int(rows[place // generations]), place % generations) for place in share]
+
+
+class PromptSteps(StepBuilder):
+    """Every rank gets all of a step's prompts. Each batch of the schedule serves `repeats` steps in a row."""
+
+    def __init__(
+        self, plain: StepBuilder, arithmetic: Arithmetic, repeats: int = 1, schedule: Schedule | None = None
+    ) -> None:
+        layout = plain.data_rank, plain.data_size
+        super().__init__(plain.index, schedule or plain.schedule, plain.encoder, plain.collator, arithmetic, *layout)
+        self.repeats = repeats
+
+    def batch_of(self, step: int) -> int:
+        return (step - 1) // self.repeats + 1
+
+    def starts_batch(self, step: int) -> bool:
+        return (step - 1) % self.repeats == 0
+
+    def build(self, number: int, without: Collection[int] = ()) -> Step:
+        step = super().build(self.batch_of(number), without)
+        step.number, step.ends_epoch = number, step.ends_epoch and self.starts_batch(number + 1)
+        step.sequences = {row: [remembering(prompt)] for row, (prompt,) in step.sequences.items()}
+        if not self.starts_batch(number):
+            # The rollout has its prompts already.
+            step.bad_rows.clear()
+        elif not step.bad_rows:
+            self._decode_own_pictures(step)
+        return step
+
+    def _decode_own_pictures(self, step: Step) -> None:
+        width = self.collator.sequence_size
+        rank, ranks = self.data_rank * width + self.collator.sequence_rank, self.data_size * width
+        for row in dict(completions_of_rank(step.rows, self.encoder.config.grpo.num_generations, rank, ranks)):
+            try:
+                for span in step.sequences[row][0].spans:
+                    span.media.load()
+            except RowError as error:
+                step.bad_rows[row] = BadRow(*self.index.place(row), str(error))

@@ -1,0 +1,233 @@
+"""One completion under way: its tokens, which only ever grow, and the messages that a scheduler and rewards see."""
+
+import copy
+import dataclasses
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from qvltrain.data.conversation import Conversation, parse_conversation
+from qvltrain.data.prompt_rows import split_answer
+from qvltrain.data.rows import Row
+from qvltrain.data.sequence import TokenSequence
+from qvltrain.data.template import END, Template
+from qvltrain.errors import RowError
+from qvltrain.rollout.generate import Completion
+from qvltrain.rollout.multi_turn import Reply, ReplyMessage, TurnRequest
+from qvltrain.rollout.rewards import Sample
+from qvltrain.rollout.trajectory import Pixels, Trajectory, joined, section
+
+# What every reward is given beside the row's columns.
+ROLLOUT_COLUMNS = (
+    "messages",
+    "response_token_ids",
+    "finish_reason",
+    "is_truncated",
+    "rollout_infos",
+    "prompt_id",
+    "request_id",
+)
+
+
+@dataclass
+class Prompt:
+    row: int
+    place: str  # file and line
+    tokens: TokenSequence
+    conversation: Conversation
+    columns: dict[str, Any]
+
+    @classmethod
+    def of(cls, row: int, place: str, tokens: TokenSequence, source: Row) -> "Prompt":
+        conversation, answer = split_answer(source)
+        return cls(row, place, tokens, conversation, reward_columns(source, answer))
+
+
+def reward_columns(row: Row, answer: str | None) -> dict[str, Any]:
+    """The row's own answer stands in for a missing solution."""
+    columns = {name: value for name, value in row.fields.items() if name not in ("completions", "self")}
+    return columns | ({"solution": answer} if answer is not None and columns.get("solution") is None else {})
+
+
+class Episode:
+    def __init__(self, prompt: Prompt, template: Template, seed: list[int]) -> None:
+        self.prompt, self.template, self.seed = prompt, template, seed
+        self.context = prompt.tokens  # What the next reply continues.
+        self.earlier: list[TokenSequence] = []  # Contexts that the scheduler has since rewritten.
+        self.follows_prompt = True
+        self.replies: list[list[int]] = []
+        self.truncated = False
+        self.infos: dict[str, Any] = {}
+
+        conversation = prompt.conversation
+        system = template.config.system if conversation.system is None else conversation.system
+        messages = [{"role": "system", "content": system}] if system else []
+        messages += [{"role": message.role, "content": message.text} for message in conversation.messages]
+        images = [self._located(image) for image in conversation.images]
+        self.request = TurnRequest(
+            messages, images, list(conversation.videos), prompt.columns, "-".join(map(str, seed))
+        )
+        self._note_request()
+
+    def next_seed(self) -> int:
+        """Depends on which completion and turn this is, and not on the rank that samples it."""
+        return int(np.random.SeedSequence([*self.seed, len(self.replies)]).generate_state(1)[0])
+
+    def add_reply(self, completion: Completion) -> Reply:
+        self.replies.append(list(completion.ids))
+        self.truncated = not completion.finished
+        self.before_reply = self.context
+        self.reply = _tokens(completion.ids, np.ones(len(completion.ids)), completion.log_probs)
+        self.context = joined(self.context, self.reply)
+
+        text, messages = self.template.tokenizer.decode(completion.ids), self.request.messages
+        if messages[-1]["role"] == "assistant":
+            messages[-1]["content"] += text
+        else:
+            text = self.template.reply_prefix(self.prompt.conversation) + text
+            messages.append({"role": "assistant", "content": text})
+        self.text = messages[-1]["content"]
+        self._note_request()
+        log_probs = {"content": [{"logprob": value} for value in completion.log_probs]}
+        return Reply(ReplyMessage(text), list(completion.ids), self.finish_reason, log_probs)
+
+    @property
+    def finish_reason(self) -> str:
+        return "length" if self.truncated else "stop"
+
+    def replace_reply(self, ids: list[int] | None, mask: list[int] | None) -> None:
+        """Without a mask, only the tokens that the policy did sample carry loss."""
+        sampled = self.reply.ids
+        new = sampled if ids is None else np.array(ids, np.int64)
+        if mask is not None and (len(mask) != len(new) or not set(mask) <= {0, 1}):
+            raise RowError(f"response_loss_mask: expected a 0 or 1 for each of the {len(new)} tokens of the reply")
+        if ((new < 0) | (new >= self.template.architecture.text.vocabulary)).any():
+            raise RowError("response_token_ids: an id is outside the model's vocabulary")
+        common = min(len(new), len(sampled))
+        kept = int(np.cumprod(new[:common] == sampled[:common]).sum())
+        log_probs = np.concatenate([self.reply.values["sampled"][:kept], np.full(len(new) - kept, np.nan)])
+        self.reply = _tokens(new, np.arange(len(new)) < kept if mask is None else mask, log_probs)
+        self.context = joined(self.before_reply, self.reply)
+
+    def follow_request(self, reply_replaced: bool = False) -> None:
+        """Bring the tokens up to date with whatever the scheduler did to the request. Raises RowError."""
+        request, (messages, images, videos) = self.request, self.noted
+        # An empty last reply asks for the one before it to be continued.
+        if request.messages and request.messages[-1]["role"] == "assistant" and not request.messages[-1]["content"]:
+            del request.messages[max(len(messages), len(request.messages) - 1) :]
+        known = len(messages)
+        history, added = request.messages[:known], request.messages[known:]
+        new_images, new_videos = request.images[len(images) :], request.videos[len(videos) :]
+        media_kept = request.images[: len(images)] == images and request.videos[: len(videos)] == videos
+        if not self.replies:
+            if history != messages or added or not media_kept or new_images or new_videos:
+                self._start_again()
+        elif media_kept and (suffix := _text_added(messages, history, reply_replaced)) is not None:
+            self._extend(suffix, added, new_images, new_videos, reply_replaced)
+        else:
+            self._start_again()
+        self._note_request()
+
+    def sample(self) -> Sample:
+        columns = {
+            "messages": self.request.messages,
+            "response_token_ids": self.replies,
+            "finish_reason": self.finish_reason,
+            "is_truncated": self.truncated,
+            "rollout_infos": self.infos | {"num_turns": len(self.replies)},
+            "prompt_id": self.prompt.place,
+            "request_id": self.request.uuid,
+        }
+        return Sample(self.prompt.place, self.text, self.request.data_dict | columns)
+
+    def trajectory(self, scored: Sample) -> Trajectory:
+        parts = [*self.earlier, self.context]
+        # What follows a part's last reply has no bearing on the loss.
+        parts = [section(part, 0, int(np.flatnonzero(part.weights).max(initial=-1)) + 1) for part in parts]
+        if self.follows_prompt:
+            parts[0] = section(parts[0], len(self.prompt.tokens))
+        messages = [{"role": m["role"], "content": str(m["content"])} for m in self.noted[0]]
+        facts = self.truncated, len(self.replies), scored.rewards, scored.fault, messages
+        return Trajectory(self.prompt.row, parts, self.follows_prompt, *facts)
+
+    def _note_request(self) -> None:
+        request = self.request
+        self.noted = copy.deepcopy(request.messages), list(request.images), list(request.videos)
+
+    def _located(self, image: Any) -> Any:
+        """A path that the scheduler can open from the working folder."""
+        if isinstance(image, str) and len(image) < 1024:
+            for folder in (".", self.prompt.conversation.folder, self.template.config.media_root or "."):
+                if os.path.isfile(path := Path(folder).expanduser() / image):
+                    return str(path)
+        return image
+
+    def _extend(self, suffix: str, messages: list[dict], images: list, videos: list, reply_replaced: bool) -> None:
+        if (images or videos) and not messages:
+            raise RowError("a new picture needs a new user or tool message")
+        if messages and messages[-1]["role"] == "assistant":
+            raise RowError("the last new message must be a user's or a tool's")
+        template, context = self.template, self.context
+        if (suffix or not messages) and not reply_replaced and not self.truncated:
+            # The reply goes on, so its stop token goes.
+            context = section(context, 0, len(context) - 1)
+        if suffix:
+            context = joined(context, template.assemble([(suffix, 0.0)]))
+        if messages:
+            turns = self._turns(messages, images, videos)
+            context = joined(context, section(turns, int(context.ids[-1] == turns.ids[0])))
+        self.context = context
+
+    def _turns(self, messages: list[dict], images: list, videos: list) -> TokenSequence:
+        """The end of a reply, further messages, and the opening of the next reply."""
+        opening = [{"role": "user", "content": "."}, {"role": "assistant", "content": "."}]
+        if isinstance(messages[0]["content"], str):
+            # Media without a tag belong to this turn, not to the conversation's first.
+            text = "".join(message["content"] for message in messages if isinstance(message["content"], str))
+            tags = "<image>" * (len(images) - text.count("<image>")) + "<video>" * (len(videos) - text.count("<video>"))
+            messages = [messages[0] | {"content": tags + messages[0]["content"]}, *messages[1:]]
+        end = self.template.tokenizer.id_of(END.name)
+        closed = np.count_nonzero(self.template.dialogue(self._conversation(opening, [], [])).ids == end)
+        whole = self.template.prompt(self._conversation(opening + messages, images, videos))
+        return _with_pixels(section(whole, int(np.flatnonzero(whole.ids == end)[closed - 1])))
+
+    def _start_again(self) -> None:
+        """Earlier replies stay with the context that they were sampled in; here they are text without loss."""
+        request = self.request
+        if not request.messages or request.messages[-1]["role"] == "assistant":
+            raise RowError("a rewritten conversation must end with a user's or a tool's message")
+        if self.replies:
+            self.earlier.append(self.context)
+        else:
+            self.follows_prompt = False
+        conversation = self._conversation(request.messages, request.images, request.videos)
+        self.context = _with_pixels(self.template.prompt(conversation))
+
+    def _conversation(self, messages: list[dict], images: list, videos: list) -> Conversation:
+        original = self.prompt.conversation
+        new = parse_conversation(Row({"messages": messages, "images": images, "videos": videos}, original.folder))
+        changes = {"messages": new.messages, "system": new.system, "images": new.images, "videos": new.videos}
+        return dataclasses.replace(original, **changes)  # type: ignore[arg-type]
+
+
+def _tokens(ids: Any, weights: Any, log_probs: Any) -> TokenSequence:
+    values = {"sampled": np.asarray(log_probs, np.float32)}
+    return TokenSequence(np.asarray(ids, np.int64), np.asarray(weights, np.float32), values=values)
+
+
+def _text_added(before: list[dict], after: list[dict], reply_replaced: bool) -> str | None:
+    """What was appended to the last reply and is not yet among the tokens; None after any other change."""
+    if len(after) != len(before) or after[:-1] != before[:-1]:
+        return None
+    old, new = before[-1]["content"], after[-1]["content"]
+    if reply_replaced:
+        return ""
+    return new[len(old) :] if isinstance(new, str) and new.startswith(old) else None
+
+
+def _with_pixels(sequence: TokenSequence) -> TokenSequence:
+    copies = {media: Pixels.of(media) for media in {span.media for span in sequence.spans}}
+    return dataclasses.replace(sequence, spans=[dataclasses.replace(s, media=copies[s.media]) for s in sequence.spans])
