@@ -53,7 +53,7 @@ class TokenTerms:
 def policy_terms(
     log_probs: Tensor, values: dict[str, Tensor], sequence_mean: SequenceMean, config: GRPOConfig
 ) -> TokenTerms:
-    """`values` holds each token's `advantage`, and its `old`, `sampled` and (for beta > 0) `reference` log-probability."""
+    """`values` holds each token's `advantage`, and its log-probabilities `old`, `sampled` and `reference`."""
     advantage, log_ratio = values["advantage"], log_probs - values["old"]
     ratio = (sequence_mean(log_ratio) if config.importance_sampling_level == "sequence" else log_ratio).exp()
     high = config.epsilon if config.epsilon_high is None else config.epsilon_high

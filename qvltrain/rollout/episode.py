@@ -87,7 +87,7 @@ class Episode:
         if messages[-1]["role"] == "assistant":
             messages[-1]["content"] += text
         else:
-            text = self.template.reply_prefix(self.prompt.conversation) + text
+            text = getattr(self.template, "reply_prefix", lambda _: "")(self.prompt.conversation) + text
             messages.append({"role": "assistant", "content": text})
         self.text = messages[-1]["content"]
         self._note_request()
