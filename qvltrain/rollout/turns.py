@@ -88,7 +88,7 @@ class Turns:
         return [episode for episode, *_ in calls if self._has_room(episode)]
 
     def _has_room(self, episode: Episode) -> bool:
-        limit = self.config.rollout.max_model_len
+        limit = self.engine.max_length
         episode.truncated = limit is not None and len(episode.context) + self.sampling.max_new_tokens > limit
         return not episode.truncated
 

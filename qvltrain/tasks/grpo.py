@@ -61,7 +61,7 @@ class GRPOModule(StepModule):
 
     def create_rollout_engine(self) -> RolloutEngine:
         """Override this to sample with an engine of your own."""
-        return create_rollout_engine(self.config, self.engine, self.blueprint)
+        return create_rollout_engine(self.config, self.engine, self.blueprint, self.reference)
 
     # Set-up.
 
