@@ -23,6 +23,13 @@ DEFAULTS += " --lora_dropout 0 --check_model false"
 # These make both trainers see the same rows at each step, and log each step.
 FIXED = "--dataset_shuffle false --train_dataloader_shuffle false --strict true --split_dataset_ratio 0"
 FIXED += " --logging_steps 1 --add_version false --report_to none"
+INCOMPARABLE = {
+    "batch.tokens": "the trainers would see other rows at each step; use --padding_free true",
+    "grpo.multi_turn_scheduler": "only single turns are replayed",
+    "grpo.dynamic_sample": "the trainers would draw other prompts",
+    "grpo.rollout_importance_sampling_mode": "the engine's log-probabilities are not replayed",
+    "grpo.rollout.asynchronous": "the engine's log-probabilities are not replayed",
+}
 MODEL_TYPES = {"embedding": "qwen3_vl_emb", "reranker": "qwen3_vl_reranker"}
 
 
@@ -45,14 +52,16 @@ class Comparison:
         draft = convert_job(Job(Command([Word(word) for word in ["swift", *words]], environment), "the job"))
         if unsupported := draft.unsupported():
             raise UserError(f"qvltrain would train another job: {'; '.join(unsupported)}")
-        if "batch.tokens" in draft.values:
-            raise UserError("--packing: the trainers would see other rows at each step; use --padding_free true")
+        for key, reason in INCOMPARABLE.items():
+            if draft.values.get(key, "none") not in ("none", False):
+                raise UserError(f"{draft.job.show(draft.sources[key][-1])}: {reason}")
 
         values = draft.nested() | {"output_dir": str(self.folder / "qvltrain")}
         values["trainer"] |= {"enable_progress_bar": False, "accelerator": "cpu" if self.layout.cpu else "cuda"}
         values["checkpoint"]["enabled"] = values["checkpoint"]["every_n_steps"] > 0
         if values["model"].pop("lora", None) is not None:
             values["model"]["adapter"] = str(self.folder / "first-adapter")
+        values.get("grpo", {}).update(rollout={"engine": "builtin"})
         config = load_config(values, self.overrides)
 
         words[1:1] = ["--enable_channel_loss", "true"] if config.task == "sft" else []
@@ -86,6 +95,9 @@ def run_swift(comparisons: Sequence[Comparison], python: str = sys.executable) -
 def run_qvltrain(comparisons: Sequence[Comparison]) -> None:
     """For LoRA and GRPO this comes second: it takes ms-swift's first adapter and its completions."""
     for folder in (comparison.folder for comparison in comparisons):
+        config = load_config(folder / "qvltrain.yaml")
+        if config.task == "grpo" and not (folder / "completions.jsonl").exists():
+            raise UserError("--only qvltrain: GRPO needs ms-swift's completions; run --only swift first")
         _remove(folder, "qvltrain")
     _run([sys.executable, "-m", "benchmarks.versus_swift.run_qvltrain"], comparisons, "qvltrain.log")
 

@@ -14,8 +14,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from swift.pipelines.train.rlhf import SwiftRLHF
-from swift.pipelines.train.sft import SwiftSft
 from swift.trainers import TrainerFactory
 from transformers import TrainerCallback
 
@@ -69,9 +67,13 @@ def run(folder: Path) -> None:
     if "--use_cpu" in flags and "--deepspeed" in flags:
         flags += start_deepspeed_on_cpu()
     if command == "rlhf":
-        TrainerFactory.TRAINER_MAPPING["grpo"] = "recording_grpo.RecordingGRPOTrainer"
+        from swift.pipelines.train.rlhf import SwiftRLHF as Pipeline
 
-    class Metered(SwiftRLHF if command == "rlhf" else SwiftSft):
+        TrainerFactory.TRAINER_MAPPING["grpo"] = "recording_grpo.RecordingGRPOTrainer"
+    else:
+        from swift.pipelines.train.sft import SwiftSft as Pipeline
+
+    class Metered(Pipeline):
         def train(self, trainer: Any) -> Any:
             trainer.add_callback(Meter(trainer, folder, count_tokens=command == "sft"))
             return super().train(trainer)
