@@ -84,7 +84,7 @@ def _prepared(
                 warnings.filterwarnings("ignore", message)
             yield _trainer(config, task, callbacks, training), task, data
     except torch.OutOfMemoryError as error:
-        raise OutOfMemory(f"{out_of_memory_advice(config)}. {'.'.join(str(error).split('.')[1:3]).strip()}") from None
+        raise OutOfMemory(f"{'. '.join(str(error).split('. ')[:2])}. {out_of_memory_advice(config)}") from None
     finally:
         if hasattr(task, "run_folder"):
             task.run_folder.release()

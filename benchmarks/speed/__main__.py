@@ -4,6 +4,7 @@ python -m benchmarks.speed sft-2b lora-8b --work DIR --vocab qwen.tiktoken [--sw
 """
 
 import argparse
+import functools
 import importlib.util
 import json
 import os
@@ -23,6 +24,7 @@ SWIFT_FLAGS = (
     " --logging_steps 5 --dataloader_num_workers 8 --dataset_num_proc 12 --load_from_cache_file true"
 )
 POLL_SECONDS = 0.05
+HELD_TO_GIB = 79.2  # On a larger card, our runs get only an H100's memory.
 
 
 def make_inputs(names: list[str], work: Path, vocab: Path) -> None:
@@ -41,6 +43,9 @@ def time_ours(name: str, work: Path, overrides: list[str], cold: bool) -> dict[s
     (folder / "run.yaml").write_text(yaml.safe_dump(workload.config(work, folder / "out")))
     environment = {f"{tool}_CACHE_DIR": str(caches / tool) for tool in ("TRITON", "TORCHINDUCTOR")}
     environment |= {"QVLTRAIN_CACHE": str(caches / "index"), "TORCH_LOGS": "recompiles"}
+    if card()[1] > HELD_TO_GIB + 1:
+        fraction = HELD_TO_GIB / card()[1]
+        environment["PYTORCH_CUDA_ALLOC_CONF"] = f"expandable_segments:True,per_process_memory_fraction:{fraction:.3f}"
     metrics, log = folder / "out" / "metrics.jsonl", folder / "log.txt"
 
     def compilations() -> int:
@@ -100,6 +105,7 @@ def time_swift(names: list[str], work: Path, python: str, extra_flags: str) -> d
     return results
 
 
+@functools.cache
 def card() -> tuple[str, float]:
     """The first GPU's name and memory in GiB."""
     if shutil.which("nvidia-smi") is None:

@@ -1,8 +1,8 @@
 """YAML, dicts and `key=value` overrides in; a checked `Config` out."""
 
-import codecs
 import copy
 import dataclasses
+import json
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -105,8 +105,8 @@ _Loader.add_constructor(
 def _read_yaml(path: Path) -> dict[str, Any]:
     try:
         raw = path.read_bytes()
-        utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        values = yaml.load(raw.decode("utf-16" if utf16 else "utf-8-sig"), _Loader)
+        # JSON's rule for telling UTF-8, UTF-16 and UTF-32 apart holds for any text that starts in ASCII.
+        values = yaml.load(raw.decode(json.detect_encoding(raw)), _Loader)
     except OSError as error:
         raise UserError(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError as error:

@@ -1,7 +1,7 @@
 """The activation memory of one pass, and the least recomputation that fits a budget."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from qvltrain.model.blueprint import Blueprint
@@ -47,6 +47,10 @@ class Footprint:
     def uniform(self, level: Recompute) -> RecomputePlan:
         vision_layers = self.vision.layers if self.vision and self.trained["vision"] else 0
         return RecomputePlan((level,) * self.text.layers, (level,) * vision_layers)
+
+    def largest(self, sizes: Iterable[PassSize]) -> PassSize:
+        plan = self.uniform(Recompute.NONE)
+        return max(sizes, key=lambda size: self.peak(size, plan), default=PassSize(0, 0))
 
     def least_recomputation(self, size: PassSize, budget: float) -> RecomputePlan:
         """Where nothing fits, the most frugal plan."""

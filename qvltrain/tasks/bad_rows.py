@@ -6,9 +6,9 @@ import logging
 from collections.abc import Iterable
 from pathlib import Path
 
+from qvltrain.callbacks.base import StoppedByBadRow
 from qvltrain.data.index import BadRow
 from qvltrain.data.steps import Step, StepBuilder
-from qvltrain.errors import UserError
 from qvltrain.parallel.mesh import Mesh
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ class BadRows:
     def report(self, rows: Iterable[BadRow]) -> None:
         rows = list(rows)
         if rows and self.policy == "error":
-            raise UserError(f"{rows[0]}. To leave such rows out, set data.on_bad_row=skip")
+            raise StoppedByBadRow(f"{rows[0]}. To leave such rows out, set data.on_bad_row=skip")
         if not rows or self.mesh.rank != 0:
             return
         for row in rows[:NAMED_IN_LOG]:

@@ -31,12 +31,10 @@ from qvltrain.parallel.precision import LossScale, StepPrecision
 from qvltrain.parallel.strategy import create_engine, create_mesh
 from qvltrain.tasks.bad_rows import BadRows
 from qvltrain.tasks.kernels import equip
-from qvltrain.tasks.memory import RecomputeChooser, peak_gib
+from qvltrain.tasks.memory import STEPS_SURVEYED, RecomputeChooser, peak_gib
 from qvltrain.tasks.schedule import lr_factor
 
 log = logging.getLogger(__name__)
-
-STEPS_SURVEYED = 32
 
 
 class StepModule(L.LightningModule):
@@ -321,7 +319,7 @@ class StepModule(L.LightningModule):
         means = self._validation_tally.reduce(self.mesh.gather)[0] | self.finish_validation()
         self.validation_metrics = {f"val/{name}": value for name, value in means.items()}
         # For the user's callbacks. The values are the same on every rank already.
-        self.log_dict(self.validation_metrics, logger=False, sync_dist=self.mesh.size > 1, reduce_fx="max")
+        self.log_dict(self.validation_metrics, logger=False, sync_dist=True, reduce_fx="max")
 
     def on_validation_end(self) -> None:
         if self._open_record is not None:

@@ -17,6 +17,7 @@ from qvltrain.parallel.sizing import activation_budget
 
 log = logging.getLogger(__name__)
 
+STEPS_SURVEYED = 32
 # The unfused CPU path keeps about twice what `Footprint` counts.
 CPU_USABLE_SHARE = 0.35
 
@@ -34,8 +35,7 @@ class RecomputeChooser:
         if self.setting != "auto":
             self._adopt(self.footprint.uniform(Recompute[self.setting.upper()]), "")
             return
-        none = self.footprint.uniform(Recompute.NONE)
-        self.admit(max(sizes, key=lambda size: self.footprint.peak(size, none), default=PassSize(0, 0)))
+        self.admit(self.footprint.largest(sizes))
 
     def admit(self, size: PassSize) -> None:
         """Recompute more if this pass is larger than those so far and would not fit."""
@@ -82,4 +82,4 @@ def out_of_memory_advice(config: Config) -> str:
         "for long rows, raise parallel.sequence or lower data.max_length and data.image_max_tokens",
         "if the weights and optimiser do not fit, set parallel.strategy=fsdp on more GPUs, or use model.lora",
     ]
-    return "out of GPU memory. To fit: " + "; ".join(advice)
+    return "To fit: " + "; ".join(advice)
