@@ -5,11 +5,14 @@ import json
 import math
 import random
 import shutil
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 import transformers
 
+from qvltrain import DataModule
+from qvltrain.data.rows import Row
 from tests import reference
 from tests.support import SGD, WORDS, assert_close_tensors, make_config, relative_error, weights, write_picture
 
@@ -22,11 +25,11 @@ PROBE_RATE = 2.0**20
 TOLERANCE = 1e-5
 
 
-def write_text_model(folder, tokenizer_folder, bare=True):
+def write_text_model(folder, tokenizer_folder, bare=True, vocabulary=320):
     """A tiny Qwen3; bare, it has the layout of Qwen3-Embedding: no head, and no `model.` in its names."""
     torch.manual_seed(0)
     config = transformers.Qwen3Config(
-        vocab_size=320, hidden_size=48, intermediate_size=64, num_hidden_layers=2, num_attention_heads=4,
+        vocab_size=vocabulary, hidden_size=48, intermediate_size=64, num_hidden_layers=2, num_attention_heads=4,
         num_key_value_heads=2, head_dim=16, tie_word_embeddings=False, initializer_range=0.1,
     )  # fmt: skip
     (transformers.AutoModel if bare else transformers.AutoModelForCausalLM).from_config(config).save_pretrained(folder)
@@ -64,6 +67,11 @@ def expected_step(model_folder, rows, task="embedding", settings=None):
     found = {name: value.grad for name, value in model.named_parameters() if value.grad is not None}
     stored = weights(model_folder)
     return losses, {name: found.get(name, found.get(f"model.{name}", 0 * stored[name])) for name in stored}
+
+
+def encode(model, row, task="embedding", /, **sections):
+    """Our sequences of a row."""
+    return DataModule(make_config(model, "unread", "unwritten", task=task, **sections)).encoder.encode(Row(row, Path()))
 
 
 def said(text):

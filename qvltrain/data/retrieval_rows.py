@@ -77,6 +77,9 @@ def embedder_prompt(template: Template, conversation: Conversation) -> TokenSequ
 def reranker_prompt(template: Template, query: Conversation, document: Conversation) -> TokenSequence:
     """The tokens after which the model says yes or no."""
     prompt = TEXT_RERANKER if template.architecture.vision is None else MULTIMODAL_RERANKER
+    for tag, own, theirs in (("<image>", query.images, document.images), ("<video>", query.videos, document.videos)):
+        if theirs and _only_text(query, "a reranker").count(tag) > len(own):
+            raise RowError(f"the query has a {tag} tag without a file, which would take the document's")
     instructions = (document.system, query.system, template.config.system, prompt.instruction)
     question = prompt.question.format(
         instruction=next(text for text in instructions if text is not None),
