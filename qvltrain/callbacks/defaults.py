@@ -7,7 +7,9 @@ from lightning.pytorch.callbacks import ModelCheckpoint, RichProgressBar, TQDMPr
 
 from qvltrain.callbacks.checkpoint import Checkpointer
 from qvltrain.callbacks.metrics import MetricsLog
+from qvltrain.callbacks.peers import PeerWatch
 from qvltrain.callbacks.progress import RunProgress
+from qvltrain.callbacks.signals import StopSignals
 from qvltrain.config import Config
 from qvltrain.errors import UserError
 
@@ -26,10 +28,8 @@ def install_callbacks(trainer: L.Trainer, config: Config) -> None:
             log.info("Checkpoints follow the config's checkpoint section, not Lightning's ModelCheckpoint")
         elif type(callback) in (RichProgressBar, TQDMProgressBar):
             callbacks.append(RunProgress())
-        elif not isinstance(callback, MetricsLog | Checkpointer):
+        elif not isinstance(callback, MetricsLog | Checkpointer | StopSignals | PeerWatch):
             callbacks.append(callback)
-    # The log first: a checkpoint must never be ahead of it.
-    callbacks.append(MetricsLog())
-    if config.checkpoint.enabled:
-        callbacks.append(Checkpointer())
-    trainer.callbacks = callbacks  # type: ignore[attr-defined]
+    checkpointer = Checkpointer()
+    # The order matters: a checkpoint must never be ahead of the log, and the last two may end the run.
+    trainer.callbacks = [*callbacks, MetricsLog(), checkpointer, StopSignals(checkpointer), PeerWatch()]  # type: ignore[attr-defined]

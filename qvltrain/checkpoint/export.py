@@ -8,13 +8,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-import yaml
 from torch import Tensor
 
-from qvltrain.checkpoint.store import MANIFEST, Checkpoint, newest_whole, replace_folder
-from qvltrain.config import Config, load_config
+from qvltrain.checkpoint.files import partial_name, replace_folder, sync, writing
+from qvltrain.checkpoint.identity import stored_config
+from qvltrain.checkpoint.store import MANIFEST, Checkpoint, newest_whole, open_verified, saved_steps
+from qvltrain.config import Config
 from qvltrain.config.schema import LoraConfig
-from qvltrain.errors import RunFault, UserError
+from qvltrain.errors import UserError
 from qvltrain.model import lora
 from qvltrain.model.architecture import read_json
 from qvltrain.model.source import EMBEDDING, HEAD, Source, our_name
@@ -22,8 +23,11 @@ from qvltrain.model.tensor_file import PIECE_ELEMENTS, StoredTensor, write_tenso
 from qvltrain.parallel.mesh import Mesh
 
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5", ".msgpack", ".ckpt")
+TEXT_SUFFIXES = (".json", ".jinja", ".txt", ".md", ".py")
+INDEX = "model.safetensors.index.json"
 # What a trainer leaves in a model folder describes that run, not the exported model.
 TRAINER_FILES = ("args.json", "trainer_state.json", "pytorch_model.bin.index.json")
+UNFINISHED = ".export.partial"
 
 
 def export(
@@ -34,15 +38,9 @@ def export(
 ) -> Path:
     """Export a checkpoint, or the newest one of a run's folder. `model` names the source model if it has moved."""
     folder, target = Path(checkpoint).expanduser(), Path(output).expanduser().resolve()
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+    if target.exists() and not _is_empty_folder(target):
         raise UserError(f"--output: {output} exists and is not an empty folder")
-    if (folder / MANIFEST).exists():
-        opened: Checkpoint | None = Checkpoint(folder)
-        Checkpoint(folder).verify(Mesh())
-    else:
-        opened = newest_whole(folder / "checkpoints", Mesh()) or newest_whole(folder, Mesh())
-    if opened is None:
-        raise UserError(f"{checkpoint}: neither a checkpoint nor the folder of a run with one")
+    opened = _open(folder)
     name = model or opened.manifest["source"]
     try:
         source = Source(name)
@@ -56,31 +54,79 @@ def export(
     return target
 
 
-def write_export(checkpoint: Checkpoint, source: Source, target: Path, merge_lora: bool) -> None:
-    config = load_config(yaml.safe_load(checkpoint.manifest["config"]))
-    partial = target.with_name(f".{target.name}.partial")
-    try:
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir(parents=True)
-        adapter_only = checkpoint.manifest["lora"] is not None and not merge_lora
-        _copy_side_files(source, partial, adapter_only)
-        (_write_adapter if adapter_only else _write_model)(checkpoint, source, partial)
-        _set_pixel_budget(config, source, partial)
-        if config.task in ("embedding", "reranker"):
-            from qvltrain.checkpoint.retrieval_files import add_retrieval_files
+def lasting_name(source: Source) -> str:
+    """A name that finds the model from any working directory."""
+    return str(source.folder) if Path(source.name).expanduser().is_dir() else source.name
 
-            add_retrieval_files(config, source, partial)
-        replace_folder(partial, target)
-    except OSError as error:
+
+def _is_empty_folder(path: Path) -> bool:
+    return path.is_dir() and all(entry.name == UNFINISHED for entry in path.iterdir())
+
+
+def _open(folder: Path) -> Checkpoint:
+    for root in (folder / "checkpoints", folder):
+        if saved_steps(root):
+            checkpoint, damaged = newest_whole(root, Mesh())
+            if checkpoint is None:
+                raise UserError(f"{next(iter(damaged.values()))}, and no older one is whole")
+            return checkpoint
+    if not any(folder.glob("rank-*.safetensors")) and not (folder / MANIFEST).exists():
+        raise UserError(f"{folder}: neither a checkpoint nor the folder of a run with one")
+    return open_verified(folder, Mesh())
+
+
+def write_export(checkpoint: Checkpoint, source: Source, target: Path, merge_lora: bool) -> None:
+    """What stood at `target` stays until the export is whole."""
+    config = stored_config(checkpoint.manifest["config"])
+    # An empty folder may be a mount point, or a shell's working directory: it is filled, not replaced.
+    in_place = _is_empty_folder(target)
+    partial = target / UNFINISHED if in_place else partial_name(target)
+    shutil.rmtree(partial, ignore_errors=True)
+    try:
+        with writing(target, f"{checkpoint.folder} is untouched"):
+            partial.mkdir(parents=True)
+            _write_files(checkpoint, source, config, partial, merge_lora)
+            if not in_place:
+                replace_folder(partial, target)
+                return
+            # Nothing loads the folder before it has its config.
+            for path in sorted(partial.iterdir(), key=lambda path: path.name in ("config.json", lora.PEFT_CONFIG)):
+                path.rename(target / path.name)
+    finally:
         shutil.rmtree(partial, ignore_errors=True)
-        raise RunFault(f"cannot write {target}: {error.strerror}. {checkpoint.folder} is untouched") from None
+
+
+def _write_files(checkpoint: Checkpoint, source: Source, config: Config, target: Path, merge_lora: bool) -> None:
+    adapter_only = checkpoint.manifest["lora"] is not None and not merge_lora
+    _copy_side_files(source, target, adapter_only)
+    (_write_adapter if adapter_only else _write_model)(checkpoint, source, target)
+    _set_pixel_budget(config, source, target)
+    if config.task in ("embedding", "reranker"):
+        from qvltrain.checkpoint.retrieval_files import add_retrieval_files
+
+        add_retrieval_files(config, source, target)
+    for path in target.rglob("*"):
+        sync(path)
 
 
 def _copy_side_files(source: Source, target: Path, adapter_only: bool) -> None:
-    model_files = ("config.json", "model.safetensors.index.json") if adapter_only else ()
+    left_out = set(TRAINER_FILES) | ({"config.json", INDEX} if adapter_only else set())
+    if (source.folder / "model.safetensors").exists():
+        # An index beside it is stale.
+        left_out.add(INDEX)
     for path in source.folder.iterdir():
-        if path.is_file() and path.suffix not in WEIGHT_SUFFIXES and path.name not in TRAINER_FILES + model_files:
+        if path.is_file() and path.suffix not in WEIGHT_SUFFIXES and path.name not in left_out:
             shutil.copyfile(path, target / path.name)
+        elif _is_side_folder(path):
+            (target / path.name).mkdir()
+            for file in path.iterdir():
+                shutil.copyfile(file, target / path.name / file.name)
+
+
+def _is_side_folder(path: Path) -> bool:
+    """Such as further chat templates, or pooling settings; not other weights, data or a run."""
+    files = list(path.iterdir()) if path.is_dir() and not path.name.startswith(".") else []
+    return bool(files) and all(file.is_file() and file.suffix in TEXT_SUFFIXES for file in files)
 
 
 def _write_model(checkpoint: Checkpoint, source: Source, target: Path) -> None:
@@ -120,7 +166,7 @@ def _write_adapter(checkpoint: Checkpoint, source: Source, target: Path) -> None
     shapes, multimodal = checkpoint.manifest["shapes"], source.architecture.vision is not None
     layout = {lora.peft_name(name, multimodal): (torch.float32, tuple(shape)) for name, shape in shapes.items()}
     write_tensors(target / lora.PEFT_WEIGHTS, layout, (_whole(checkpoint, name) for name in shapes))
-    config = lora.peft_config(LoraConfig(**checkpoint.manifest["lora"]), list(shapes), source.name, multimodal)
+    config = lora.peft_config(LoraConfig(**checkpoint.manifest["lora"]), list(shapes), lasting_name(source), multimodal)
     (target / lora.PEFT_CONFIG).write_text(json.dumps(config, indent=2))
 
 

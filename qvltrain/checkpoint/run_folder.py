@@ -1,60 +1,41 @@
 """A run's output folder: whose it is, and where the run goes on from."""
 
-import functools
+import contextlib
+import errno
+import fcntl
 import json
+import logging
+import os
+import time
+import uuid
 from importlib import metadata
 from pathlib import Path
-from typing import Any
-
-from filelock import FileLock, Timeout
+from typing import IO, Any
 
 import qvltrain
-from qvltrain.checkpoint.store import Checkpoint, newest_whole, saved_steps, write_atomically
-from qvltrain.config import Config, to_dict, to_yaml
-from qvltrain.config.fields import walk
-from qvltrain.config.load import TASKS
-from qvltrain.data.index import Index
+from qvltrain.checkpoint.files import discard, sweep, write_atomically, writing
+from qvltrain.checkpoint.identity import difference, identity, model_difference
+from qvltrain.checkpoint.store import (
+    Checkpoint,
+    DamagedCheckpoint,
+    newest_whole,
+    open_verified,
+    read_manifest,
+    saved_steps,
+)
+from qvltrain.config import Config, to_yaml
 from qvltrain.errors import UserError
 from qvltrain.model.architecture import read_json
-from qvltrain.model.source import Source
 from qvltrain.parallel.mesh import Mesh
+
+__all__ = ["RunFolder", "identity"]
+
+log = logging.getLogger(__name__)
 
 PACKAGES = ("torch", "lightning", "transformers", "triton", "liger-kernel", "deepspeed", "flash-attn", "vllm")
 PRODUCTS = ("metrics.jsonl", "checkpoints", "final")
-
-
-def identity(config: Config, source: Source, train: Index) -> dict[str, Any]:
-    """What makes a run this run: the settings that shape its result, its starting weights and its rows."""
-    values = json.loads(json.dumps(to_dict(config)))
-    keys = dict(walk(Config))
-    free = [key for key, field in keys.items() if field.metadata.get("free")]
-    free += [task for task in TASKS if task != config.task]
-    settings = {
-        key: functools.reduce(lambda section, name: section and section[name], key.split("."), values)
-        for key in keys
-        if not any(other.startswith(f"{key}.") for other in keys)
-        and not any(f"{key}.".startswith(f"{f}.") for f in free)
-    }
-    return {"settings": settings, "model": source.fingerprint, "data": train.fingerprints()}
-
-
-def difference(old: dict[str, Any], new: dict[str, Any], only: tuple[str, ...] = ("",)) -> str | None:
-    """The first change between two identities, among the settings whose keys start as in `only`."""
-    for key, value in old["settings"].items():
-        if key.startswith(only) and new["settings"].get(key, value) != value:
-            return f"{key} was {json.dumps(value)} and is now {json.dumps(new['settings'][key])}"
-    if old["model"] != new["model"]:
-        return "model.path holds other weights"
-    if only != ("",):
-        return None
-    if len(old["data"]) != len(new["data"]):
-        return f"data.train had {len(old['data'])} files and now has {len(new['data'])}"
-    for before, now in zip(old["data"], new["data"]):
-        if before["rows"] != now["rows"]:
-            return f"data.train changed: {now['file']} gives {now['rows']} rows, where it gave {before['rows']}"
-        if before["digest"] != now["digest"]:
-            return f"data.train changed: {now['file']} differs in its text, its order or the size of a picture"
-    return None
+# NFS may take this long to show one node what another has written.
+SECONDS_TO_BECOME_VISIBLE = 60.0
 
 
 class RunFolder:
@@ -62,72 +43,172 @@ class RunFolder:
         self.config, self.identity = config, identity
         self.path = Path(config.output_dir).expanduser()
         self.checkpoints, self.final = self.path / "checkpoints", self.path / "final"
-        self.lock: FileLock | None = None
+        self.earlier_final = self.path / "final.earlier"
+        self.finished: dict[str, Any] | None = None  # How the run last ended, unless it has trained on since.
+        self._lock: IO[str] | None = None
+        # The same command runs again after a requeue, and must then go on from its own checkpoints.
+        counts = (os.environ.get(name, "0") for name in ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"))
+        self._restarted = any(count != "0" for count in counts)
 
     def check(self) -> None:
         """Refuse a folder that holds the results of another run. Reads only."""
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"output_dir: {self.path} is a file")
-        ours = (self.path / "run.json").exists()
-        products = [name for name in PRODUCTS + ("config.yaml",) * (not ours) if (self.path / name).exists()]
-        if not products:
-            return
-        if not ours:
-            raise UserError(
-                f"output_dir: {self.path} holds a {products[0]} that qvltrain did not write; choose another"
-            )
-        if change := difference(read_json(self.path / "run.json"), self.identity):
-            raise UserError(f"output_dir: {self.path} holds a different run: {change}. Undo that, or choose another")
-        if self.config.resume == "never":
-            raise UserError(f"output_dir: {self.path} holds a run already; set resume=auto, or choose another")
+        owner, products = self._owner(), self._products()
+        if owner is None:
+            if foreign := products + ["config.yaml"] * (self.path / "config.yaml").exists():
+                raise UserError(f"output_dir: {self.path} holds {foreign[0]} of an unknown run; choose another")
+        elif products:
+            if change := difference(owner, self.identity):
+                raise UserError(
+                    f"output_dir: {self.path} holds a different run: {change}. Undo that, or choose another"
+                )
+            if self.config.resume == "never" and not self._restarted:
+                raise UserError(f"output_dir: {self.path} holds a run already; set resume=auto, or choose another")
+            self.finished = owner.get("finished")
+
+    def _products(self) -> list[str]:
+        paths = (self.path / name for name in PRODUCTS)
+        return [path.name for path in paths if path.is_file() or (path.is_dir() and any(path.iterdir()))]
+
+    def _owner(self) -> dict[str, Any] | None:
+        """The identity of the run here. Its checkpoints know it too, should they have been copied alone."""
+        with contextlib.suppress(UserError):
+            recorded = read_json(self.path / "run.json")
+            if recorded.keys() >= self.identity.keys():
+                return recorded
+        for folder in reversed(saved_steps(self.checkpoints).values()):
+            with contextlib.suppress(DamagedCheckpoint):
+                return read_manifest(folder)["identity"]
+        return None
 
     def claim(self) -> None:
         """Rank 0 takes the folder for this run."""
-        self.check()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            self.lock = FileLock(self.path / ".lock", timeout=0, thread_local=False)
-            self.lock.acquire()
-        except Timeout:
-            raise UserError(f"output_dir: another run is writing to {self.path}") from None
+            self._lock = open(self.path / ".lock", "a")  # noqa: SIM115
         except OSError as error:
             raise UserError(f"output_dir: cannot write to {self.path}: {error.strerror}") from None
-
-    def describe(self) -> None:
-        write_atomically(self.path / "run.json", json.dumps(self.identity, indent=1))
-        write_atomically(self.path / "config.yaml", to_yaml(self.config, _versions()))
+        try:
+            # This kind of lock ends with its process, whatever workers that has forked.
+            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EAGAIN):
+                raise UserError(f"output_dir: another run is writing to {self.path}") from None
+            log.warning("%s cannot be locked (%s), so take care to start one run at a time", self.path, error.strerror)
+        self.check()
+        sweep(self.checkpoints, "step-*")
+        sweep(self.path, "final*")
+        if not self._products():
+            # It may be of another run, which ended before its first step.
+            (self.path / "skipped.jsonl").unlink(missing_ok=True)
 
     def release(self) -> None:
-        if self.lock is not None:
-            self.lock.release()
-            self.lock = None
+        if self._lock is not None:
+            self._lock.close()
+            self._lock = None
+
+    def describe(self) -> None:
+        self._record(self.finished)
+        write_atomically(self.path / "config.yaml", to_yaml(self.config, _versions()))
+
+    def reopen(self) -> None:
+        """A finished run trains on, so its export is no longer final. It stays at hand until there is a new one."""
+        if self.final.exists():
+            with writing(self.earlier_final):
+                discard(self.earlier_final)
+                self.final.rename(self.earlier_final)
+        self._record(None)
+
+    def finish(self, ending: dict[str, Any]) -> None:
+        self._record(ending)
+        if self.final.exists():
+            discard(self.earlier_final)
+
+    def _record(self, finished: dict[str, Any] | None) -> None:
+        self.finished = finished
+        write_atomically(self.path / "run.json", json.dumps(self.identity | {"finished": finished}, indent=1))
 
     def checkpoint_to_load(self, mesh: Mesh, training: bool) -> Checkpoint | None:
-        """As `resume` says. For validation it need only fit the model."""
-        resume = self.config.resume
-        if resume in ("auto", "never"):
-            checkpoint = newest_whole(self.checkpoints, mesh) if resume == "auto" else None
-        else:
-            if not Path(resume).expanduser().is_dir():
-                raise UserError(f"resume: expected auto, never or a checkpoint folder, got {resume}")
-            checkpoint = Checkpoint(Path(resume).expanduser())
-            checkpoint.verify(mesh)
-            if training and (later := [step for step in saved_steps(self.checkpoints) if step > checkpoint.step]):
-                raise UserError(
-                    f"resume: {self.path} has gone on to step {later[-1]}; set resume=auto, or another output_dir"
-                )
-        if checkpoint is None:
-            return None
-        if change := difference(checkpoint.manifest["identity"], self.identity, ("",) if training else ("model.",)):
-            raise UserError(f"resume: {checkpoint.folder} belongs to a different run: {change}")
+        """As `resume` says. For validation it need only fit the model. Every rank must call this."""
+        if training and self.config.checkpoint.enabled and mesh.size > 1:
+            self._require_shared(mesh)
+        resume, checkpoint, damaged = self.config.resume, None, {}
+        if resume == "auto" or (training and self._restarted):
+            checkpoint, damaged = newest_whole(self.checkpoints, mesh)
+        if checkpoint is None and resume not in ("auto", "never"):
+            checkpoint = self._named_checkpoint(mesh)
+        if checkpoint is not None:
+            compare = difference if training else model_difference
+            if change := compare(checkpoint.manifest["identity"], self.identity):
+                raise UserError(f"resume: {checkpoint.folder} belongs to a different run: {change}")
+        if training:
+            mesh.on_first(lambda: self._make_way(checkpoint, damaged))
+        elif checkpoint is None and damaged:
+            raise UserError(f"resume: {next(iter(damaged.values()))}, and no older one is whole")
         return checkpoint
+
+    def _named_checkpoint(self, mesh: Mesh) -> Checkpoint:
+        folder = Path(self.config.resume).expanduser()
+        if not mesh.on_first(folder.is_dir):
+            raise UserError(f"resume: expected auto, never or a checkpoint folder, got {folder}")
+        for root in (folder / "checkpoints", folder):
+            if steps := mesh.on_first(lambda root=root: saved_steps(root)):  # type: ignore[misc]
+                raise UserError(f"resume: name one checkpoint, such as {steps[max(steps)]}")
+        try:
+            return open_verified(folder, mesh)
+        except DamagedCheckpoint as error:
+            raise UserError(f"resume: {error}") from None
+
+    def _make_way(self, checkpoint: Checkpoint | None, damaged: dict[Path, str]) -> None:
+        """Refuse to train over results that a whole checkpoint or a finished run stands for; set damaged ones aside."""
+        if checkpoint is None and (self.finished or self.final.exists()):
+            why = f": {next(iter(damaged.values()))}" if damaged else ""
+            raise UserError(
+                f"output_dir: {self.path} holds a finished run and no checkpoint to go on from{why}. Choose another"
+            )
+        start = -1 if checkpoint is None else checkpoint.step
+        if later := [
+            step for step, path in saved_steps(self.checkpoints).items() if step > start and path not in damaged
+        ]:
+            raise UserError(
+                f"resume: {self.path} has gone on to step {later[-1]}; set resume=auto, or another output_dir"
+            )
+        for folder, problem in damaged.items():
+            if checkpoint is None:
+                log.warning("%s, and no older one is whole; starting from the beginning", problem)
+            # Left in place it would count as one of those to keep.
+            aside = folder.with_name(f"damaged-{folder.name}")
+            with writing(aside):
+                discard(aside)
+                folder.rename(aside)
+            log.warning("Moved %s to %s", folder, aside)
+
+    def _require_shared(self, mesh: Mesh) -> None:
+        """Found out at the first save, a node with a disk of its own would cost every step until then."""
+
+        def leave_mark() -> str:
+            mark = self.path / f".mark-{uuid.uuid4().hex}"
+            with writing(mark):
+                mark.touch()
+            return mark.name
+
+        mark = self.path / mesh.on_first(leave_mark)
+        deadline = time.monotonic() + SECONDS_TO_BECOME_VISIBLE
+        while not mark.exists() and time.monotonic() < deadline:
+            time.sleep(0.1)
+        seen = mesh.gather(mark.exists())
+        mesh.on_first(mark.unlink)
+        if not all(seen):
+            raise UserError(
+                f"output_dir: rank {seen.index(False)} does not see what rank 0 writes to {self.path}; "
+                "checkpoints need a file system that all nodes share"
+            )
 
 
 def _versions() -> dict[str, str]:
     versions = {"qvltrain": qvltrain.__version__}
     for package in PACKAGES:
-        try:
+        with contextlib.suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
-        except metadata.PackageNotFoundError:
-            continue
     return versions

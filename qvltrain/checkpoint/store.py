@@ -5,7 +5,7 @@ A run of elements is named `kind/parameter@start`. No layout of ranks is recorde
 
 import json
 import logging
-import os
+import math
 import re
 import shutil
 import zlib
@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qvltrain.checkpoint.files import partial_name, replace_folder, sync, writing
 from qvltrain.errors import RunFault, UserError
 from qvltrain.model.architecture import read_json
 from qvltrain.model.source import ReadWeight, fill
@@ -34,36 +35,36 @@ class DamagedCheckpoint(UserError):
     pass
 
 
+def read_manifest(folder: Path) -> dict[str, Any]:
+    try:
+        manifest = read_json(folder / MANIFEST)
+    except UserError as error:
+        raise DamagedCheckpoint(f"{folder} is damaged or incomplete: {error}") from None
+    if isinstance(manifest.get("format"), int) and manifest["format"] > FORMAT:
+        raise UserError(f"{folder} has format {manifest['format']}; upgrade qvltrain to read it")
+    if manifest.pop("crc32", None) != _checksum(manifest):
+        raise DamagedCheckpoint(f"{folder} is damaged: {MANIFEST} does not match its checksum")
+    return manifest
+
+
+def _checksum(manifest: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(manifest, sort_keys=True).encode())
+
+
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
+        """Reads the manifest and the headers. `open_verified` also reads the tensors."""
+        self.folder, self.manifest = folder, read_manifest(folder)
+        self.step: int = self.manifest["step"]
         self.runs: dict[tuple[str, str], list[tuple[int, StoredTensor]]] = defaultdict(list)
         try:
-            self.manifest = read_json(folder / MANIFEST)
-            self.step: int = self.manifest["step"]
-            for file in self.manifest["files"] if self.manifest["format"] == FORMAT else ():
+            for file in self.manifest["files"]:
                 for key, tensor in read_header(folder / file).items():
                     kind, _, place = key.partition("/")
                     name, _, start = place.rpartition("@")
                     self.runs[kind, name].append((int(start), tensor))
         except (ValueError, KeyError, TypeError) as error:
-            raise DamagedCheckpoint(f"{folder} is not a whole checkpoint: {error}") from None
-        if self.manifest["format"] != FORMAT:
-            raise UserError(f"{folder} has format {self.manifest['format']}; upgrade qvltrain to read it")
-
-    def verify(self, mesh: Mesh) -> None:
-        """Compare every file with its checksum; the ranks share the reading."""
-
-        def verify_share() -> None:
-            for file, expected in list(self.manifest["files"].items())[mesh.rank :: mesh.size]:
-                checksum = 0
-                with open(self.folder / file, "rb") as stream:
-                    while block := stream.read(2**24):
-                        checksum = zlib.crc32(block, checksum)
-                if checksum != expected["crc32"]:
-                    raise DamagedCheckpoint(f"{self.folder} is damaged: {file} does not match its checksum")
-
-        mesh.together(verify_share)
+            raise DamagedCheckpoint(f"{folder} is damaged or incomplete: {error}") from None
 
     def has(self, name: str, kind: str = WEIGHT) -> bool:
         return (kind, name) in self.runs
@@ -89,85 +90,86 @@ class Checkpoint:
                     fill(tensor, lambda *place, kind=kind: self.read(*place, kind=kind), shard.name, shard.start)  # type: ignore[misc]
 
 
+def open_verified(folder: Path, mesh: Mesh) -> Checkpoint:
+    """Compare every file with its checksum. The ranks share the reading, and agree on the outcome."""
+    opened = []
+
+    def verify_share() -> None:
+        opened.append(checkpoint := Checkpoint(folder))
+        for file, expected in list(checkpoint.manifest["files"].items())[mesh.rank :: mesh.size]:
+            checksum = 0
+            try:
+                with open(folder / file, "rb") as stream:
+                    while block := stream.read(2**24):
+                        checksum = zlib.crc32(block, checksum)
+            except OSError as error:
+                raise DamagedCheckpoint(f"{folder} is damaged: {file}: {error.strerror}") from None
+            if checksum != expected["crc32"]:
+                raise DamagedCheckpoint(f"{folder} is damaged: {file} does not match its checksum")
+
+    mesh.together(verify_share)
+    return opened[0]
+
+
 def saved_steps(root: Path) -> dict[int, Path]:
     """The checkpoint folders under `root`, oldest first."""
-    matches = (re.fullmatch(r"step-(\d+)", path.name) for path in root.glob("step-*"))
+    matches = (re.fullmatch(r"step-(0|[1-9]\d*)", path.name) for path in root.glob("step-*"))
     return dict(sorted((int(match[1]), root / match[0]) for match in matches if match))
 
 
-def newest_whole(root: Path, mesh: Mesh) -> Checkpoint | None:
-    problems = []
+def newest_whole(root: Path, mesh: Mesh) -> tuple[Checkpoint | None, dict[Path, str]]:
+    """The newest checkpoint that is whole, and what is wrong with each newer one."""
+    damaged = {}
     for folder in reversed(mesh.on_first(lambda: list(saved_steps(root).values()))):
         try:
-            checkpoint = mesh.together(lambda folder=folder: Checkpoint(folder))[mesh.rank]  # type: ignore[misc]
-            checkpoint.verify(mesh)
+            checkpoint = open_verified(folder, mesh)
         except DamagedCheckpoint as error:
-            problems.append(error)
+            damaged[folder] = str(error)
             continue
-        for problem in problems if mesh.rank == 0 else ():
+        for problem in damaged.values() if mesh.rank == 0 else ():
             log.warning("%s; falling back to %s", problem, folder)
-        return checkpoint
-    if problems:
-        raise UserError(f"resume: {problems[0]}, and no older one is whole; remove {root} to start again")
-    return None
+        return checkpoint, damaged
+    return None, damaged
 
 
-def save(folder: Path, shards: Iterable[Shard], facts: dict[str, Any], mesh: Mesh, with_optimizer: bool) -> None:
-    """Write beside `folder`, then rename: it is whole or absent. Every rank must call this."""
-    partial = folder.with_name(f".{folder.name}.partial")
-    tensors = {
-        f"{kind}/{shard.name}@{shard.start}": tensor
-        for shard in shards
-        for kind, tensor in shard.tensors.items()
-        if shard.replica == 0 and tensor.numel() and (with_optimizer or kind == WEIGHT)
-    }
+def save(folder: Path, shards: Iterable[Shard], facts: dict[str, Any], mesh: Mesh) -> None:
+    """Write beside `folder`, then rename: it is whole or absent. Every rank must call this.
+
+    `facts` go into the manifest. They hold the `shapes` of the parameters, and whether to save the `optimizer`.
+    """
+    partial = partial_name(folder)
+    tensors, weights = {}, 0
+    for shard in shards:
+        for kind, tensor in shard.tensors.items():
+            if shard.replica == 0 and tensor.numel() and (facts["optimizer"] or kind == WEIGHT):
+                tensors[f"{kind}/{shard.name}@{shard.start}"] = tensor
+                weights += tensor.numel() * (kind == WEIGHT)
 
     def begin() -> None:
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir(parents=True)
 
-    def write_share() -> tuple[str, dict[str, int]]:
+    def write_share() -> tuple[str, dict[str, int], int]:
         path = partial / f"rank-{mesh.rank:05d}.safetensors"
         checksum = write_tensors(path, {key: (t.dtype, (t.numel(),)) for key, t in tensors.items()}, tensors.values())
-        return path.name, {"bytes": path.stat().st_size, "crc32": checksum}
+        return path.name, {"bytes": path.stat().st_size, "crc32": checksum}, weights
 
-    def publish(files: dict[str, dict[str, int]]) -> None:
-        manifest = {"format": FORMAT, **facts, "optimizer": with_optimizer, "files": files}
-        write_atomically(partial / MANIFEST, json.dumps(manifest, indent=1))
+    def publish(shares: list[tuple[str, dict[str, int], int]]) -> None:
+        # Older checkpoints are deleted on the strength of this one.
+        written, expected = sum(share[2] for share in shares), sum(map(math.prod, facts["shapes"].values()))
+        if written != expected:
+            raise RunFault(f"{folder} would hold {written} weights, where the run has {expected}")
+        # Through JSON once, so that the checksum is of what a reader will see.
+        manifest = json.loads(json.dumps({"format": FORMAT, **facts, "files": {n: file for n, file, _ in shares}}))
+        (partial / MANIFEST).write_text(json.dumps(manifest | {"crc32": _checksum(manifest)}, indent=1))
+        sync(partial / MANIFEST)
         replace_folder(partial, folder)
 
-    try:
-        mesh.on_first(begin)
-        files = dict(mesh.together(write_share))
-        mesh.on_first(lambda: publish(files))
-    except OSError as error:
-        mesh.on_first(lambda: shutil.rmtree(partial, ignore_errors=True))
-        raise RunFault(f"cannot write {folder}: {error.strerror}. Earlier checkpoints are untouched") from None
-
-
-def write_atomically(path: Path, text: str) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    with open(partial, "w", encoding="utf-8") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
-
-
-def replace_folder(new: Path, target: Path) -> None:
-    discard(target)
-    new.rename(target)
-    descriptor = os.open(target.parent, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def discard(folder: Path) -> None:
-    """Rename first, so that an interruption leaves no half-deleted folder under a real name."""
-    hidden = folder.with_name(f".{folder.name}.discarded")
-    shutil.rmtree(hidden, ignore_errors=True)
-    if folder.exists():
-        folder.rename(hidden)
-        shutil.rmtree(hidden)
+    with writing(folder, "Earlier checkpoints are untouched"):
+        try:
+            mesh.on_first(begin)
+            shares = mesh.together(write_share)
+            mesh.on_first(lambda: publish(shares))
+        except OSError:
+            mesh.on_first(lambda: shutil.rmtree(partial, ignore_errors=True))
+            raise

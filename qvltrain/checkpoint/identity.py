@@ -1,0 +1,74 @@
+"""What makes a run this run: the settings that shape its result, its starting weights and its rows."""
+
+import functools
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from qvltrain.config import Config, to_dict
+from qvltrain.config.fields import build, walk
+from qvltrain.config.load import TASKS
+from qvltrain.data.index import Index
+from qvltrain.model.source import Source
+
+
+def identity(config: Config, source: Source, train: Index) -> dict[str, Any]:
+    return {"settings": _settings(config), "model": source.fingerprint, "data": train.fingerprints()}
+
+
+def _settings(config: Config) -> dict[str, Any]:
+    values = json.loads(json.dumps(to_dict(config)))
+    keys = dict(walk(Config))
+    free = [key for key, field in keys.items() if field.metadata.get("free")]
+    free += [task for task in TASKS if task != config.task]
+    return {
+        key: functools.reduce(lambda section, name: section and section[name], key.split("."), values)
+        for key in keys
+        if not any(other.startswith(f"{key}.") for other in keys)
+        and not any(f"{key}.".startswith(f"{f}.") for f in free)
+    }
+
+
+def model_difference(old: dict[str, Any], new: dict[str, Any]) -> str | None:
+    """The first change that keeps the old run's weights from fitting the new run's model."""
+    return _changed_setting(old, new, "model.") or (
+        "model.path holds other weights" if old["model"] != new["model"] else None
+    )
+
+
+def difference(old: dict[str, Any], new: dict[str, Any]) -> str | None:
+    """The first change between two identities."""
+    if change := _changed_setting(old, new) or model_difference(old, new):
+        return change
+    if len(old["data"]) != len(new["data"]):
+        return f"data.train changed: it had {len(old['data'])} files and now has {len(new['data'])}"
+    for before, now in zip(old["data"], new["data"]):
+        if before["rows"] != now["rows"]:
+            return f"data.train changed: {now['file']} gives {now['rows']} rows, where it gave {before['rows']}"
+        if before["digest"] != now["digest"]:
+            return f"data.train changed: {now['file']} differs in its text, its order or the size of a picture"
+    return None
+
+
+def _changed_setting(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> str | None:
+    # A key that the old run's version did not know was at its default.
+    before = _settings(Config(task=new["settings"]["task"])) | old["settings"]
+    for key, value in new["settings"].items():
+        if key.startswith(prefix) and before[key] != value:
+            return f"{key} was {json.dumps(before[key])} and is now {json.dumps(value)}"
+    return None
+
+
+def stored_config(values: Mapping[str, Any]) -> Config:
+    """The settings of a manifest that an export needs, whichever version wrote it: keys since dropped are left out."""
+    keys = {key for key, _ in walk(Config)}
+
+    def known(section: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+        return {
+            name: known(value, f"{key}.") if value and any(other.startswith(f"{key}.") for other in keys) else value
+            for name, value in section.items()
+            if (key := prefix + name) in keys
+        }
+
+    needed = ("task", "model", "data", *{values["task"]} & {"embedding", "reranker"})
+    return build(Config, known({name: values[name] for name in needed}, ""))
