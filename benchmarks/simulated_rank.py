@@ -1,0 +1,74 @@
+"""The peak memory of one real rank of a simulated job, beside what `qvltrain plan` predicts.
+
+    python -m benchmarks.simulated_rank --config CONFIG --gpus 16 [key=value ...]
+
+The other ranks are PyTorch's fake process group: buffers have their true sizes, but no data moves, so the loss and the
+speed mean nothing. The model folder needs no weights.
+"""
+
+import argparse
+import json
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+import qvltrain
+from qvltrain.losses.tally import Tally
+from qvltrain.model.footprint import Footprint
+from qvltrain.parallel.layout import device_bytes, engine_for, plan_layout
+from qvltrain.parallel.mesh import Mesh
+from qvltrain.parallel.precision import LossScale
+from qvltrain.planning.report import GPUS_PER_NODE, make_plan
+from qvltrain.tasks.kernels import equip
+from qvltrain.tasks.memory import RecomputeChooser, peak_gib
+
+STEPS = 2
+
+
+class SimulatedMesh(Mesh):
+    def gather(self, value: Any) -> list[Any]:
+        return [value] * self.size
+
+
+def simulate(config: qvltrain.Config, gpus: int) -> dict[str, Any]:
+    device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+    per_node, sequence = min(gpus, GPUS_PER_NODE), config.parallel.sequence
+    memory = device_bytes(device, 1)
+    predicted = make_plan(config, gpus, memory / 2**30)
+    dist.init_process_group("fake", rank=0, world_size=gpus, store=FakeStore())
+    mesh = SimulatedMesh(0, gpus, sequence, dist.new_group(list(range(sequence))))
+
+    module, data = qvltrain.SFTModule(config), qvltrain.DataModule(config)
+    blueprint = module.blueprint
+    layout, _ = plan_layout(config, blueprint, gpus, per_node, 2, memory)
+    engine = engine_for(layout, config, blueprint, mesh, device, torch.bfloat16)
+    engine.setup(blueprint, lambda name, start, stop: torch.zeros(1, device=device).expand(stop - start), config.optim)
+    equip(engine, config.model)
+    data.plan_steps(module.arithmetic, 0, mesh.data_size, 0, sequence, engine.sharded)
+    module.engine, module.mesh, module.data, module.loss_scale = engine, mesh, data, LossScale(False)
+    module.check_data(data)
+    module.setup_task(training=True)
+    module.recompute = RecomputeChooser(config.model.recompute, Footprint(blueprint, 2), engine)
+    module.recompute.start(size for number in range(STEPS) for size in data.train_steps.pass_sizes(number + 1))
+    peak_gib(device)
+    for number in range(STEPS):
+        module.run_step(data.train_steps[number + 1], Tally())
+        engine.step(1.0, 1.0, healthy=True)
+    dist.destroy_process_group()
+    measured = {"measured_gib": round(peak_gib(device), 2), "recompute": str(module.recompute.plan)}
+    shown = ("layout", "peak_gib", "memory_gib", "recompute", "largest_pass")
+    return {"simulated_gpus": gpus, **measured, "plan": {key: predicted[key] for key in shown}}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--config", required=True)
+    parser.add_argument("--gpus", type=int, required=True)
+    arguments, rest = parser.parse_known_args()
+    print(
+        json.dumps(
+            simulate(qvltrain.load_config(arguments.config, [*rest, f"trainer.max_steps={STEPS}"]), arguments.gpus)
+        )
+    )
