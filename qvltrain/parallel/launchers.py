@@ -13,10 +13,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from lightning.fabric.plugins import ClusterEnvironment
 from lightning.fabric.utilities.distributed import _set_num_threads_if_needed
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher, _SubprocessScriptLauncher
 from lightning.pytorch.strategies.launchers.multiprocessing import _WorkerOutput
 
+from qvltrain.config.schema import TrainerConfig
 from qvltrain.errors import RunFault, UserError
 from qvltrain.parallel.mesh import close_groups
 
@@ -32,6 +34,24 @@ def is_interactive() -> bool:
     return hasattr(sys, "ps1") or bool(sys.flags.interactive) or not os.path.isfile(script)
 
 
+def follow_torchrun(settings: TrainerConfig) -> None:
+    """Under torchrun, take from it the numbers of devices and nodes that the config leaves at their defaults."""
+    if not dist.is_torchelastic_launched():
+        return
+    per_node = int(os.environ["LOCAL_WORLD_SIZE"])
+    if settings.devices in ("auto", -1):
+        settings.devices = per_node
+    if settings.num_nodes == 1:
+        settings.num_nodes = int(os.environ["WORLD_SIZE"]) // per_node
+
+
+def check_cluster(environment: ClusterEnvironment, per_node: int, nodes: int) -> None:
+    try:
+        environment.validate_settings(num_devices=per_node, num_nodes=nodes)
+    except ValueError as error:
+        raise UserError(f"trainer.devices and trainer.num_nodes must match the launcher's: {error}") from None
+
+
 class ScriptLauncher(_SubprocessScriptLauncher):
     """Runs the script again for each rank.
 
@@ -41,7 +61,7 @@ class ScriptLauncher(_SubprocessScriptLauncher):
     failed = False
 
     def launch(self, function: Callable[..., Any], *args: Any, trainer: Any = None, **kwargs: Any) -> Any:
-        self.cluster_environment.validate_settings(num_devices=self.num_processes, num_nodes=self.num_nodes)
+        check_cluster(self.cluster_environment, self.num_processes, self.num_nodes)
         if not self.cluster_environment.creates_processes_externally:
             self._call_children_scripts()
             atexit.register(self._wait_for_children)

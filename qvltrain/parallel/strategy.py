@@ -8,6 +8,7 @@ from typing import Any
 import lightning as L
 import torch
 import torch.distributed as dist
+from lightning.fabric.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
 from lightning.fabric.utilities.distributed import _init_dist_connection
 from lightning.pytorch.strategies import (
     DDPStrategy,
@@ -23,11 +24,13 @@ from qvltrain.config.parallel import OFFLOADS
 from qvltrain.errors import UserError, suggestion
 from qvltrain.model.blueprint import Blueprint
 from qvltrain.parallel.engine import Engine
-from qvltrain.parallel.launchers import NotebookLauncher, ScriptLauncher, is_interactive
+from qvltrain.parallel.launchers import NotebookLauncher, ScriptLauncher, check_cluster, is_interactive
 from qvltrain.parallel.layout import device_bytes, engine_for, plan_layout, possible_layouts, require_packages
 from qvltrain.parallel.mesh import Mesh, close_groups
 
 log = logging.getLogger(__name__)
+
+LAUNCHERS = (TorchElasticEnvironment, SLURMEnvironment)
 
 
 class SequenceParallelStrategy(ParallelStrategy):
@@ -62,7 +65,7 @@ class SequenceParallelStrategy(ParallelStrategy):
         assert self.cluster_environment is not None
         if self.num_nodes * self.num_processes == 1:
             # Lightning's launchers leave LOCAL_RANK set, which would stop a later run from starting its ranks.
-            self.cluster_environment.validate_settings(num_devices=1, num_nodes=1)
+            check_cluster(self.cluster_environment, 1, 1)
         elif not is_interactive():
             self._launcher = ScriptLauncher(self.cluster_environment, self.num_processes, self.num_nodes)
         elif not self.cluster_environment.creates_processes_externally:
@@ -126,7 +129,8 @@ def strategy_for(config: Config, blueprint: Blueprint) -> Strategy | str:
     devices = int(per_node) * settings.num_nodes
     layouts = possible_layouts(config, blueprint, devices, int(per_node))
     require_packages(layouts[0])
-    if devices == 1 and layouts[0].strategy == "ddp":
+    # Lightning's strategy for one device would not notice that a launcher has started several of this process.
+    if devices == 1 and layouts[0].strategy == "ddp" and not any(launcher.detect() for launcher in LAUNCHERS):
         return "auto"
     return SequenceParallelStrategy(layouts[0].strategy if len(layouts) == 1 else "auto", config.parallel.sequence)
 
