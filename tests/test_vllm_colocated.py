@@ -15,7 +15,6 @@ from qvltrain.rollout.generate import Generator
 from tests import direct, reference
 from tests.support import chat, write_picture
 from tests.vllm_support import (
-    ENVIRONMENT,
     TEMPERATURE,
     disturb,
     largest_gap,
@@ -24,18 +23,11 @@ from tests.vllm_support import (
     requests_of,
     rollout_config,
     sampling_of,
+    vllm_environment,  # noqa: F401
 )
 
-pytestmark = pytest.mark.vllm
+pytestmark = [pytest.mark.vllm, pytest.mark.usefixtures("vllm_environment")]
 LORA = LoraConfig(rank=4, alpha=12)
-
-
-@pytest.fixture(scope="module", autouse=True)
-def environment():
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in ENVIRONMENT.items():
-            patch.setenv(name, value)
-        yield
 
 
 @pytest.fixture(scope="module")
@@ -81,6 +73,13 @@ class TestSleepingWithOffload:
             expected = torch.log_softmax(logits / TEMPERATURE, dim=-1).gather(1, ids.t())[:, 0]
             assert completion.log_probs == pytest.approx(expected.tolist(), abs=1e-5)
 
+    def test_a_video_beside_a_picture(self, engine, tiny_model, tmp_path):
+        frames = [write_picture(tmp_path / f"{number}.png", 192, 128, number) for number in range(6)]
+        row = chat("<video> and <image>", videos=[frames], images=frames[:1])
+        requests = requests_of(tiny_model, [row], video_min_tokens=4, video_max_tokens=24)
+        assert [span.first_frame for span in requests[0].prompt.spans] == [0, 2, 4, 0]
+        assert largest_gap(engine.policy, requests, roll_out(engine, requests, sampling_of(tiny_model))) < 1e-5
+
     def test_training_state_is_away_during_a_rollout_and_comes_back(self, engine):
         policy = engine.policy
         policy.optimizer.grads.normal_()
@@ -93,6 +92,10 @@ class TestSleepingWithOffload:
         assert not any(away) and not slept
         assert engine.llm.llm_engine.is_sleeping()
         assert all(map(torch.equal, state, before))
+
+    def test_a_sync_restores_every_weight_that_a_deep_sleep_would_discard(self, engine, tiny_model, requests):
+        engine.llm.collective_rpc("reset_weights")
+        assert largest_gap(engine.policy, requests, roll_out(engine, requests, sampling_of(tiny_model))) < 1e-5
 
     def test_bans_and_filters_change_the_draw_but_not_the_log_probs(self, engine, tiny_model, requests):
         banned = tuple(range(0, 320, 2))
@@ -169,4 +172,4 @@ def test_auto_picks_the_installed_vllm(tiny_model, tmp_path):
 )
 def test_bad_settings_are_refused(tiny_model, tmp_path, settings, message):
     with pytest.raises(UserError, match=f"^grpo.rollout.{message}"):
-        check_rollout_settings(rollout_config(tiny_model, tmp_path, engine="vllm", **settings))
+        check_rollout_settings(rollout_config(tiny_model, tmp_path, engine="vllm", **settings), longest_prompt=448)

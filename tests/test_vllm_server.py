@@ -6,22 +6,36 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import lightning as L
+import numpy as np
 import pytest
 
+import qvltrain
 from qvltrain.config.schema import ModelConfig
 from qvltrain.errors import RunFault, UserError
 from qvltrain.model.blueprint import Blueprint
 from qvltrain.rollout import vllm_client
 from qvltrain.rollout.engine import EngineUnavailable, check_rollout_settings, create_rollout_engine
 from tests import direct
-from tests.vllm_support import Server, disturb, largest_gap, picture_rows, requests_of, rollout_config, sampling_of
+from tests.launch import launch
+from tests.support import metrics
+from tests.vllm_support import (
+    Server,
+    colour_config,
+    disturb,
+    largest_gap,
+    picture_rows,
+    requests_of,
+    rollout_config,
+    sampling_of,
+)
 
 pytestmark = pytest.mark.vllm
 GENERATE = "/inference/v1/generate"
 
 
 class Relay(ThreadingHTTPServer):
-    """`faults[route]` lists what befalls the route's next calls: each takes the body and a function that passes it on."""
+    """`faults[route]` answer the next calls of a route, given the body and a function that passes it on."""
 
     def __init__(self, target):
         super().__init__(("127.0.0.1", 0), RelayHandler)
@@ -208,4 +222,40 @@ def test_a_folder_that_cannot_be_written_is_named(connect, tmp_path):
 def test_an_unfit_server_is_refused_at_the_start(relay, tiny_model, tmp_path, route, change, message):
     relay.faults[route] = [changed_answer(change)]
     with pytest.raises(UserError, match=message):
-        check_rollout_settings(rollout_config(tiny_model, tmp_path, server_url=relay.url))
+        check_rollout_settings(rollout_config(tiny_model, tmp_path, server_url=relay.url), longest_prompt=448)
+
+
+def test_reward_rises_with_rollouts_that_are_one_step_old(server, tiny_model, tmp_path):
+    config = colour_config(tiny_model, tmp_path, 40, server_url=server.url, asynchronous=True)
+    records = metrics(qvltrain.fit(config).output_dir)
+    rewards, gaps = ([record[key] for record in records] for key in ("reward", "rollout/logprob_gap"))
+    assert np.mean(rewards[:3]) < 0.65 and np.mean(rewards[-5:]) > 0.9, rewards
+    assert gaps[0] < 1e-5 and min(gaps[1:10]) > 1e-3
+    assert all("rollout/correction" in record for record in records)
+
+
+def test_two_sharded_ranks_resume_after_an_outage(relay, tiny_model, tmp_path):
+    config = colour_config(tiny_model, tmp_path, 4, server_url=relay.url, retries=0) | {
+        "parallel": {"strategy": "zero3"}
+    }
+    relay.faults["/pause"] = [lambda body, forward: forward(body)] * 2 + [lambda body, forward: None]
+    results = launch(tmp_path, 2, {"cut short": config, "resumed": config})
+    with pytest.raises(EngineUnavailable, match="Step 2 is saved"):
+        results["cut short"]
+    assert [result.steps for result in results["resumed"]] == [4, 4]
+    assert [record["rollout/logprob_gap"] < 1e-5 for record in metrics(tmp_path / "run")] == [True] * 4
+
+
+def test_a_dead_server_ends_in_a_checkpoint_and_a_clear_error(server, tiny_model, tmp_path):
+    """It kills the server that the other tests share, so it stands last."""
+
+    class Kill(L.Callback):
+        def on_train_batch_end(self, trainer, module, *_):
+            if module.step == 2:
+                server.kill()
+
+    config = colour_config(tiny_model, tmp_path, 9, server_url=server.url, asynchronous=True, retries=1)
+    with pytest.raises(EngineUnavailable, match=f"server at {server.url} failed .* 2 attempts.* Step 2 is saved"):
+        qvltrain.fit(config, callbacks=[Kill()])
+    assert [folder.name for folder in (tmp_path / "run/checkpoints").iterdir()] == ["step-2"]
+    assert [record["step"] for record in metrics(tmp_path / "run")] == [1, 2]

@@ -11,7 +11,9 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
+from PIL import Image
 
 from qvltrain.config import load_config
 from qvltrain.config.data import DataConfig
@@ -23,7 +25,7 @@ from qvltrain.model.source import Source
 from qvltrain.rollout.generate import Request
 from qvltrain.rollout.sampling import Sampling
 from tests import direct
-from tests.support import chat, make_config, write_picture
+from tests.support import chat, make_config, write_picture, write_rows
 
 TEMPERATURE = 0.7
 ENVIRONMENT = {
@@ -34,6 +36,14 @@ ENVIRONMENT = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "TORCHDYNAMO_DISABLE": "1",
 }
+
+
+@pytest.fixture(scope="module")
+def vllm_environment():
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in ENVIRONMENT.items():
+            patch.setenv(name, value)
+        yield
 
 
 def rollout_config(model, output, /, grpo=None, **rollout):
@@ -83,6 +93,23 @@ def disturb(policy, prefix="", seed=0):
     for name, value in policy.model.named_parameters():
         if name.startswith(prefix):
             value.data.add_(torch.randn(value.shape, generator=generator), alpha=0.02)
+
+
+def colour_config(model, folder, steps, **rollout):
+    """The reply to a red picture is to be an even token, to a blue one an odd. Without looking, half are right."""
+    rng, rows = np.random.RandomState(0), []
+    for number in range(32):
+        pixels = rng.randint(0, 100, (64, 64, 3)) + [(150, 0, 0), (0, 0, 150)][number % 2]
+        Image.fromarray(pixels.astype(np.uint8)).save(folder / f"{number}.png")
+        rows.append(chat("<image>", images=[str(folder / f"{number}.png")], parity=number % 2))
+    grpo = {"rewards": [f"{__name__}:right_parity"], "max_completion_length": 1, "beta": 0.0, "rollout": rollout}
+    sections = {"grpo": grpo, "optim": {"lr": 1e-2, "schedule": "constant"}, "trainer": {"max_steps": steps}}
+    sections |= {"model": {"freeze": ["vision", "aligner"]}, "batch": {"rows": 8}, "data": {"workers": 0}}
+    return make_config(model, write_rows(folder / "colours.jsonl", rows), folder / "run", task="grpo", **sections)
+
+
+def right_parity(completions, response_token_ids, parity):
+    return [float(np.ravel(ids)[0] % 2 == wanted) for ids, wanted in zip(response_token_ids, parity)]
 
 
 def free_port():

@@ -34,6 +34,7 @@ class RolloutEngine(ABC):
     """A rollout is `sync`, one `generate` per turn, then `release`. All ranks make the same calls."""
 
     name: str
+    max_length: int | None = None  # of a prompt and its completion together
 
     @abstractmethod
     def sync(self) -> None:
@@ -66,8 +67,8 @@ def engine_kind(config: Config) -> Kind:
     return "vllm" if rollout.engine == "vllm" or (vllm_installed() and runs_here(config)) else "builtin"
 
 
-def check_rollout_settings(config: Config) -> None:
-    """Refuse, before any weight loads, what the chosen engine cannot do."""
+def check_rollout_settings(config: Config, longest_prompt: int = 0) -> None:
+    """Refuse, before any weight loads, what the chosen engine cannot do. `longest_prompt` is the data's, in tokens."""
     rollout, kind = config.grpo.rollout, engine_kind(config)
     for key in UNUSED_KEYS[kind]:
         if getattr(rollout, key) != getattr(RolloutConfig(), key):
@@ -77,22 +78,22 @@ def check_rollout_settings(config: Config) -> None:
         from qvltrain.rollout.vllm_arguments import check_colocated
 
         require_vllm(config)
-        check_colocated(config)
+        check_colocated(config, longest_prompt)
     elif kind == "vllm-server":
         from qvltrain.rollout.vllm_server import inspect_server
 
-        inspect_server(config)
+        inspect_server(config, longest_prompt)
 
 
 def create_rollout_engine(
-    config: Config, policy: Engine, blueprint: Blueprint, reference: Engine | None = None
+    config: Config, policy: Engine, blueprint: Blueprint, reference: Engine | None = None, longest_prompt: int = 0
 ) -> RolloutEngine:
     """Call it once all lasting memory is allocated. `reference` is offloaded along with the policy."""
     kind = engine_kind(config)
     if kind == "vllm":
         from qvltrain.rollout.vllm_colocated import ColocatedEngine
 
-        return ColocatedEngine(config, policy, blueprint, reference)
+        return ColocatedEngine(config, policy, blueprint, reference, longest_prompt or config.data.max_length)
     if kind == "vllm-server":
         from qvltrain.rollout.vllm_server import ServerEngine
 

@@ -38,7 +38,7 @@ AS_LONG_AS_FITS = -1
 CPU_CACHE_BYTES = 2**30
 
 
-def check_colocated(config: Config) -> None:
+def check_colocated(config: Config, longest_prompt: int) -> None:
     from vllm import LLM, EngineArgs
 
     rollout, trainer = config.grpo.rollout, config.trainer
@@ -53,10 +53,10 @@ def check_colocated(config: Config) -> None:
             raise UserError(f"{key}: vllm.LLM has no such argument.{suggestion(name, known)}")
     if rollout.gpu_memory_utilization is not None and "kv_cache_memory_bytes" in rollout.vllm_args:
         raise UserError("grpo.rollout.gpu_memory_utilization: set it or vllm_args.kv_cache_memory_bytes, not both")
-    if rollout.max_model_len is not None and rollout.max_model_len <= config.data.max_length:
+    if rollout.max_model_len is not None and rollout.max_model_len <= longest_prompt:
         raise UserError(
-            f"grpo.rollout.max_model_len: {rollout.max_model_len} leaves no room after a prompt of "
-            f"data.max_length ({config.data.max_length}); raise the one or lower the other"
+            f"grpo.rollout.max_model_len: {rollout.max_model_len} leaves no room after the longest prompt, of "
+            f"{longest_prompt} tokens; raise it, or lower data.max_length"
         )
     architecture = Source(config.model.path).architecture
     for tower in filter(None, (architecture.text, architecture.vision)):
@@ -74,10 +74,10 @@ def check_ranks(config: Config, ranks: int) -> None:
         raise UserError(f"grpo.rollout.tensor_parallel: {size} does not divide the number of devices, {ranks}")
 
 
-def llm_arguments(config: Config, policy: Engine, source: Source) -> dict[str, Any]:
+def llm_arguments(config: Config, policy: Engine, source: Source, longest_prompt: int) -> dict[str, Any]:
     """Every rank must call this, with as much memory free as during a rollout."""
     rollout, on_gpu = config.grpo.rollout, policy.device.type == "cuda"
-    length = rollout.max_model_len or _longest_sequence(config, source)
+    length = rollout.max_model_len or _within_context(longest_prompt + config.grpo.max_completion_length, source)
     open_ended = rollout.max_model_len is None and config.grpo.multi_turn_scheduler is not None
     arguments: dict[str, Any] = {
         "model": str(source.folder),
@@ -98,15 +98,15 @@ def llm_arguments(config: Config, policy: Engine, source: Source) -> dict[str, A
     if (vision := source.architecture.vision) is not None:
         # vLLM sizes its encoder cache, and its estimate of activations, by the largest picture.
         area = (vision.patch * vision.merge) ** 2
-        largest = min(length, max(config.data.image_max_tokens, config.data.video_max_tokens))
+        largest = max(config.data.image_max_tokens, config.data.video_max_tokens)
+        largest = largest if open_ended else min(largest, length)
         arguments["mm_processor_kwargs"] = {"size": {"shortest_edge": area, "longest_edge": largest * area}}
         arguments |= {"limit_mm_per_prompt": {"video": 0}, "mm_processor_cache_gb": 0}
     return arguments | FIXED_ARGUMENTS | rollout.vllm_args
 
 
-def _longest_sequence(config: Config, source: Source) -> int:
+def _within_context(wanted: int, source: Source) -> int:
     description = read_json(source.folder / "config.json")
-    wanted = config.data.max_length + config.grpo.max_completion_length
     return min(wanted, description.get("text_config", description).get("max_position_embeddings", wanted))
 
 

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import gc
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -22,14 +23,26 @@ from qvltrain.rollout.vllm_offload import Offload, synchronize
 from qvltrain.rollout.vllm_requests import Prompt, prepare
 from qvltrain.rollout.vllm_weights import weight_buckets
 
+# A process has room for one vLLM, and a run that ends in an error does not close its own.
+_running: list["ColocatedEngine"] = []
+
+
+@atexit.register
+def _close_running() -> None:
+    for engine in list(_running):
+        engine.close()
+
 
 class ColocatedEngine(RolloutEngine):
     """Neighbouring ranks form one tensor-parallel engine, in which each of them runs the requests of all."""
 
     name = "vllm"
 
-    def __init__(self, config: Config, policy: Engine, blueprint: Blueprint, reference: Engine | None = None) -> None:
+    def __init__(
+        self, config: Config, policy: Engine, blueprint: Blueprint, reference: Engine | None, longest_prompt: int
+    ) -> None:
         check_ranks(config, policy.mesh.size)
+        _close_running()
         self.config, self.settings = config, config.grpo.rollout
         self.policy, self.blueprint = policy, blueprint
         self.models = [policy] if reference is None else [policy, reference]
@@ -44,9 +57,9 @@ class ColocatedEngine(RolloutEngine):
             self._offload_optimizer()
             self._offload_models()
         self._empty_cache()
-        self.llm = self._start()
-        atexit.register(self._shut_down)
-        self.max_model_len: int = self.llm.llm_engine.model_config.max_model_len
+        self.llm = self._start(longest_prompt)
+        _running.append(self)
+        self.max_length: int = self.llm.llm_engine.model_config.max_model_len
         self.release()
 
     def sync(self) -> None:
@@ -82,33 +95,37 @@ class ColocatedEngine(RolloutEngine):
         self.offload.move_back()
 
     def close(self) -> None:
+        if self not in _running:
+            return
+        _running.remove(self)
         self.release()
-        # Shutting down destroys the default process group, so inside a job vLLM sleeps until the process ends.
+        # On CUDA, vLLM would release the memory of a sleeping engine a second time.
+        if self.settings.sleep_level:
+            self._offload_optimizer()
+            self._offload_models()
+            self._wake("weights")
+            self._wake("kv_cache")
+        engine = self.llm.llm_engine
         if self.owns_group:
-            self.owns_group = False
-            atexit.unregister(self._shut_down)
-            self._shut_down()
+            engine.engine_core.shutdown()
+        else:
+            # The full shutdown, which also runs on garbage collection, would destroy the job's process group.
+            engine.engine_core._finalizer.detach()
+            engine.model_executor.shutdown()
+        del self.llm, engine
+        gc.collect()
+        self.offload.move_back()
 
-    def _start(self) -> Any:
+    def _start(self, longest_prompt: int) -> Any:
         from vllm import LLM
 
-        arguments = llm_arguments(self.config, self.policy, self.blueprint.source)
+        arguments = llm_arguments(self.config, self.policy, self.blueprint.source, longest_prompt)
         try:
             with _launcher_variables(self.policy), isolate_rng():
                 return LLM(**arguments)
         except ValueError as error:
             # How vLLM refuses its arguments, or finds too little memory for them.
             raise UserError(f"grpo.rollout: vLLM did not start: {error}") from None
-
-    def _shut_down(self) -> None:
-        # On CUDA, vLLM would release the memory of a sleeping engine a second time.
-        if not self.awake and self.settings.sleep_level:
-            self._offload_optimizer()
-            self._offload_models()
-            self._wake("weights")
-            self._wake("kv_cache")
-        self.llm.llm_engine.engine_core.shutdown()
-        self.offload.move_back()
 
     def _offload_optimizer(self) -> None:
         if self.settings.offload_optimizer:
@@ -129,9 +146,9 @@ class ColocatedEngine(RolloutEngine):
         torch.cuda.empty_cache()
 
     def _prepare(self, request: Request, sampling: Sampling) -> Prompt:
-        if len(request.prompt) >= self.max_model_len:
+        if len(request.prompt) >= self.max_length:
             raise UserError(
-                f"grpo.rollout.max_model_len: {self.max_model_len} leaves no room after a conversation of "
+                f"grpo.rollout.max_model_len: {self.max_length} leaves no room after a conversation of "
                 f"{len(request.prompt)} tokens"
             )
         return prepare(request, sampling, self.blueprint.architecture.vision)
@@ -152,7 +169,7 @@ class ColocatedEngine(RolloutEngine):
         engine, outputs = self.llm.llm_engine, {}
         for number, prompt in enumerate(prompts):
             tokens = _engine_input(prompt)
-            fields = prompt.sampling_fields(self.config.grpo.temperature, self.max_model_len)
+            fields = prompt.sampling_fields(self.config.grpo.temperature, self.max_length)
             # The prefix cache shares the prompt among these.
             for place, seed in enumerate(prompt.seeds):
                 sampling = SamplingParams(**fields, seed=seed, output_kind=RequestOutputKind.FINAL_ONLY)

@@ -24,7 +24,7 @@ class Image:
 
     start: int
     tokens: int
-    patches: np.ndarray  # uint8 [patches, 3 × frames × patch × patch]
+    patches: np.ndarray  # uint8, a row per patch: by colour, frame, pixel row and pixel column
     grid: tuple[int, int, int]
     digest: str  # the key of vLLM's encoder and prefix caches
 

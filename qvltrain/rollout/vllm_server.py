@@ -45,7 +45,7 @@ class ServerSettings:
     dtype: str
 
 
-def inspect_server(config: Config) -> ServerSettings:
+def inspect_server(config: Config, longest_prompt: int = 0) -> ServerSettings:
     """Refuse a server that is absent, too old, or set up so that its rollouts would not be the policy's."""
     client = Client(config.grpo.rollout)
     try:
@@ -68,10 +68,10 @@ def inspect_server(config: Config) -> ServerSettings:
         raise UserError(f"grpo.rollout.server_url: {client.url} does not answer as vLLM does") from None
     if unmet := [flag for flag, holds in flags.items() if not holds]:
         raise UserError(f"grpo.rollout.server_url: the server must run model.path with vLLM's default, {unmet[0]}")
-    if server.max_model_len <= config.data.max_length:
+    if server.max_model_len <= longest_prompt:
         raise UserError(
-            f"data.max_length: a prompt of {config.data.max_length} tokens leaves no room in the server's "
-            f"--max-model-len of {server.max_model_len}; raise the one or lower the other"
+            f"grpo.rollout.server_url: the server's --max-model-len of {server.max_model_len} leaves no room after "
+            f"the longest prompt, of {longest_prompt} tokens; raise it, or lower data.max_length"
         )
     return server
 
@@ -85,6 +85,7 @@ class ServerEngine(RolloutEngine):
         self.config, self.policy, self.blueprint = config, policy, blueprint
         self.client = Client(config.grpo.rollout)
         self.server = policy.mesh.on_first(lambda: inspect_server(config))
+        self.max_length = self.server.max_model_len
         self.folder = Path(config.grpo.rollout.weights_dir or config.output_dir).expanduser().resolve()
         self.version: str | None = None
         if self.server.dtype != str(policy.dtype) and policy.mesh.rank == 0:
