@@ -124,7 +124,7 @@ def test_twenty_kills_at_random_moments_lose_nothing(configure, uninterrupted, t
                 job.wait_until(lambda: "Data:" in job.log())
                 freeze_while(job, "checkpoints/.step-*.partial/" + rng.choice(["", "rank-*"]))
             else:
-                job.wait_until(lambda job=job, step=newest + rng.randint(0, 2): has_reached(job, step))
+                job.wait_until(functools.partial(has_reached, job, newest + rng.randint(0, 2)))
                 time.sleep(rng.uniform(0, 2 * seconds))
             job.send(signal.SIGKILL, rng.randrange(ranks))
         kills_in_a_save += number % 3 == 1 and any(output.glob("checkpoints/.step-*.partial"))

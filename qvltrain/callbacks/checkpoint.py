@@ -42,6 +42,8 @@ class Checkpointer(StepCallback):
         self.best: dict[str, Any] | None = None
         if resumed := module.resumed_from:
             self._take_over(resumed, module)
+            # Or else, past the first epoch, Lightning restarts the loader and drops the step that it has fetched.
+            trainer.fit_loop._resuming_from_checkpoint = True
         module.mesh.on_first(self._name_best)
 
     def _take_over(self, resumed: store.Checkpoint, module: Any) -> None:
