@@ -236,6 +236,8 @@ class StepModule(L.LightningModule):
         self._clock = time.perf_counter()
 
     def training_step(self, step: Step, batch_idx: int) -> dict[str, Tensor]:
+        if step.number != self.step + 1:
+            raise RunFault(f"step {step.number} follows step {self.step}; a Trainer may not skip or repeat batches")
         step, skipped_rows = self.bad_rows.settle(step, self.data.train_steps)
         step = self.prepare_step(step)
         factor = lr_factor(self.config.optim, step.number, self.total_steps)
