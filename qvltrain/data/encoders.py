@@ -34,9 +34,14 @@ class RowEncoder:
 
 class DialogueEncoder(RowEncoder):
     def encode(self, row: Row) -> list[TokenSequence]:
-        sequence = self.template.limit_length(self.template.dialogue(parse_conversation(row)))
+        conversation = parse_conversation(row)
+        whole = self.template.dialogue(conversation)
+        if not whole.labels:
+            reason = conversation.unanswered or "the row needs an assistant message that carries loss"
+            raise RowError(f"no labelled token: {reason}")
+        sequence = self.template.limit_length(whole)
         if not sequence.labels:
-            raise RowError("no labelled token: the row needs an assistant message that carries loss")
+            raise RowError(f"no labelled token is left once its {len(whole)} tokens are cut to data.max_length")
         return [sequence]
 
 

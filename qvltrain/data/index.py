@@ -1,30 +1,34 @@
 """Every row's address and sizes: all that planning needs, found once and cached on disk."""
 
+import contextlib
 import dataclasses
 import hashlib
-import itertools
 import json
-import logging
-import multiprocessing
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass
+import uuid
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 from filelock import FileLock
 
-from qvltrain.config.data import DataConfig
+from qvltrain.data.cache import cache_folder, cache_name, unusable, writing
 from qvltrain.data.encoders import RowEncoder
-from qvltrain.data.rows import Row, RowFile, open_files
+from qvltrain.data.ledger import ADDRESS, BAD, SEQUENCE, Ledger, measure
+from qvltrain.data.rows import Row, RowFile
+from qvltrain.data.selection import Selection, select
 from qvltrain.data.sequence import TokenSequence
+from qvltrain.data.sources import Entry, open_entries
+from qvltrain.data.workers import usable_cores
 from qvltrain.errors import RowError, UserError
 
-log = logging.getLogger(__name__)
+__all__ = ["SEQUENCE", "BadRow", "Index", "load_indexes", "measure", "usable_cores"]
 
-CHUNK_ROWS = 256
 ROW = np.dtype([("file", "i4"), ("offset", "i8"), ("line", "i8"), ("channel", "i4"), ("sequences", "i4")])
-SEQUENCE = np.dtype([("tokens", "i8"), ("labels", "i8"), ("patches", "i8"), ("patch_pairs", "i8"), ("digest", "u4")])
+# These change nothing in a row: they choose rows, or say how to work.
+SELECTING_KEYS = ("val_ratio", "mix", "mix_until", "sample_seed", "shuffle")
+WORKING_KEYS = ("train", "val", "drop_last", "on_bad_row", "workers", "cache_dir")
 
 
 @dataclass(frozen=True)
@@ -37,12 +41,6 @@ class BadRow:
         return f"{self.file}:{self.line}: {self.reason}"
 
 
-def measure(sequence: TokenSequence, patches_per_token: int) -> tuple[int, int, int, int, int]:
-    """A `SEQUENCE` record."""
-    patches = [span.tokens * patches_per_token for span in sequence.spans]
-    return len(sequence), sequence.labels, sum(patches), sum(count**2 for count in patches), sequence.digest()
-
-
 @dataclass
 class Index:
     files: list[RowFile]
@@ -50,7 +48,7 @@ class Index:
     sequences: np.ndarray  # of SEQUENCE, row after row
     channels: list[str | None]
     skipped: list[BadRow]
-    cache: Path | None = None
+    caches: list[Path] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.starts = np.concatenate([[0], np.cumsum(self.rows["sequences"])])
@@ -80,122 +78,162 @@ class Index:
     def fingerprints(self) -> list[dict]:
         """What each file contributes, whatever its name."""
         file_of_sequence = np.repeat(self.rows["file"], self.rows["sequences"])
+        digests = self.sequences["digest"][np.argsort(file_of_sequence, kind="stable")]
+        ends = np.cumsum(np.bincount(file_of_sequence, minlength=len(self.files)))
+        counts = np.bincount(self.rows["file"], minlength=len(self.files)).tolist()
         return [
-            {
-                "file": file.name,
-                "rows": int((self.rows["file"] == number).sum()),
-                "digest": hashlib.sha256(self.sequences["digest"][file_of_sequence == number].tobytes()).hexdigest(),
-            }
-            for number, file in enumerate(self.files)
+            {"file": file.name, "rows": count, "digest": hashlib.sha256(part.tobytes()).hexdigest()}
+            for file, count, part in zip(self.files, counts, np.split(digests, ends))
         ]
+
+    def subset(self, rows: np.ndarray) -> "Index":
+        sequences = _runs(self.sequences, self.starts[rows], self.rows["sequences"][rows])
+        return dataclasses.replace(self, rows=self.rows[rows], sequences=sequences)
 
     def forget(self) -> None:
         """Drop the cached copy, which a row has shown to be stale."""
-        if self.cache is not None:
-            self.cache.unlink(missing_ok=True)
+        for path in self.caches:
+            path.unlink(missing_ok=True)
 
 
-def cache_folder(config: DataConfig) -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "qvltrain"
-    return Path(config.cache_dir or os.environ.get("QVLTRAIN_CACHE") or default).expanduser()
+def load_indexes(encoder: RowEncoder, survey: bool = False) -> tuple[Index, Index]:
+    """The training rows and the validation rows. A `survey` tries bad rows again, and lists them without stopping."""
+    config, data = encoder.config, encoder.config.data
+    entries = {part: open_entries(data, part) for part in ("train", "val")}
+    folder, settings = cache_folder(data), _settings_key(encoder)
+    paths = {
+        part: [folder / f"index-{cache_name(settings, [f.stamp() for f in entry.files])}.npz" for entry in listed]
+        for part, listed in entries.items()
+    }
+    sources = {part: [(path.name, e.sample) for path, e in zip(paths[part], entries[part])] for part in entries}
+    job = cache_name(sources, [getattr(data, key) for key in SELECTING_KEYS])
+    output = Path(config.output_dir).expanduser().absolute()
+    started_with = folder / f"run-{cache_name(job, str(output))}.npz"
+    resuming = any(output.glob("checkpoints/step-*"))
 
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def load_indexes(encoder: RowEncoder) -> tuple[Index, Index]:
-    """The training rows and the validation rows."""
-    data = encoder.config.data
-    train, val = (_load(open_files(getattr(data, part), f"data.{part}"), encoder) for part in ("train", "val"))
-    for key, index in (("data.train", train), ("data.val", val)):
-        if index.files and not len(index):
-            raise UserError(f"{key}: no usable row" + (f"; the first is {index.skipped[0]}" if index.skipped else ""))
+    with _taking_turns(folder / f"job-{cache_name(job, data.on_bad_row, survey)}") as just_checked:
+        if resuming and data.on_bad_row == "skip" and not survey and started_with.exists():
+            # A run keeps its rows, so that its steps stay the same. One that has gone bad is skipped when it is due.
+            return _read_indexes(started_with, entries)
+        train, val = _refreshed(encoder, entries["train"], paths["train"], True, survey, just_checked)
+        if data.val:
+            val, _ = _refreshed(encoder, entries["val"], paths["val"], False, survey, just_checked)
+        if not survey:
+            for key, index in (("train", train), ("val" if data.val else "val_ratio", val)):
+                if index.skipped and not len(index):
+                    raise UserError(f"data.{key}: no usable row; the first is {index.skipped[0]}")
+            if not (started_with.exists() and (resuming or just_checked)):
+                _write_indexes(started_with, train, val)
     return train, val
 
 
-def _load(files: list[RowFile], encoder: RowEncoder) -> Index:
-    if not files:
-        return _build(files, encoder)
-    folder = cache_folder(encoder.config.data)
-    path = folder / f"index-{_cache_key(files, encoder)}.npz"
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        # One process builds; the other ranks wait here and then read.
-        with FileLock(path.with_suffix(".lock")):
-            if not path.exists():
-                _save(_build(files, encoder), path)
-            return _read(files, path)
-    except OSError as error:
-        raise UserError(f"data.cache_dir: cannot use {folder}: {error.strerror}") from None
+def _refreshed(
+    encoder: RowEncoder, entries: list[Entry], paths: list[Path], training: bool, survey: bool, just_checked: bool
+) -> tuple[Index, Index]:
+    """The rows in use, and those split off for validation."""
+    data = encoder.config.data
+    strict = data.on_bad_row == "error" and not survey
+    ledgers = [Ledger(entry, encoder, path) for entry, path in zip(entries, paths)]
+    if empty := [ledger.entry.name for ledger in ledgers if not len(ledger)]:
+        raise UserError(f"data.{'train' if training else 'val'}: no usable row: {empty[0]} is empty")
+    used, held_out = select(data, list(map(len, ledgers)), [entry.sample for entry in entries], training)
+    for ledger, *numbers in zip(ledgers, used.rows, held_out.rows):
+        rows = np.unique(np.concatenate(numbers))
+        if not just_checked:
+            ledger.forget_changed(rows)
+            # Where rows are skipped, a download that failed stays failed, so that all ranks agree.
+            if strict or survey:
+                ledger.forget_bad()
+        ledger.complete(rows, stop_at_bad=strict)
+        if strict and (bad := _bad_rows(ledger, rows)):
+            raise UserError(f"{bad[0]}. To leave such rows out, set data.on_bad_row=skip")
+    return _gather(ledgers, used), _gather(ledgers if data.val_ratio else [], held_out)
 
 
-def _cache_key(files: list[RowFile], encoder: RowEncoder) -> str:
-    template = encoder.template
-    code = [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))]
-    tokenizer = [path.read_bytes() for path in sorted(template.tokenizer.folder.glob("tokenizer*.json"))]
-    data = dataclasses.asdict(encoder.config.data) | {"workers": None, "shuffle": None}
-    facts = [encoder.config.task, data, encoder.settings(), repr(template.architecture), os.getcwd()]
-    described = json.dumps([facts, [file.stamp() for file in files]], sort_keys=True).encode()
-    return hashlib.sha256(b"".join([described, *code, *tokenizer])).hexdigest()[:32]
+def _write_indexes(path: Path, *indexes: Index) -> None:
+    notes = [(len(index.files), index.channels, list(map(dataclasses.astuple, index.skipped))) for index in indexes]
+    arrays = [array for index in indexes for array in (index.rows, index.sequences)]
+    with writing(path) as file:
+        np.savez(file, *arrays, notes=np.frombuffer(json.dumps(notes).encode(), np.uint8))
 
 
-def _save(index: Index, path: Path) -> None:
-    notes = json.dumps({"channels": index.channels, "skipped": [dataclasses.astuple(row) for row in index.skipped]})
-    partial = path.with_suffix(".partial.npz")
-    np.savez(partial, rows=index.rows, sequences=index.sequences, notes=np.frombuffer(notes.encode(), np.uint8))
-    partial.replace(path)
-
-
-def _read(files: list[RowFile], path: Path) -> Index:
+def _read_indexes(path: Path, entries: dict[str, list[Entry]]) -> tuple[Index, Index]:
+    indexes = []
     with np.load(path) as stored:
-        notes = json.loads(stored["notes"].tobytes())
-        skipped = [BadRow(*row) for row in notes["skipped"]]
-        return Index(files, stored["rows"], stored["sequences"], notes["channels"], skipped, path)
+        for number, (count, channels, skipped) in enumerate(json.loads(stored["notes"].tobytes())):
+            files = [file for entry in (number and entries["val"]) or entries["train"] for file in entry.files]
+            rows, sequences = stored[f"arr_{2 * number}"], stored[f"arr_{2 * number + 1}"]
+            indexes.append(Index(files[:count], rows, sequences, channels, [BadRow(*row) for row in skipped]))
+    for file in (file for index in indexes for file in index.files):
+        file.convert()
+    return indexes[0], indexes[1]
 
 
-# Set before the pool forks, so that workers need not unpickle a tokenizer.
-_job: tuple[list[RowFile], RowEncoder]
+@contextlib.contextmanager
+def _taking_turns(stem: Path) -> Iterator[bool]:
+    """One process works while the other ranks wait. Yields whether another did the work during this one's wait."""
+    receipt = stem.with_suffix(".done")
 
+    def last_receipt() -> bytes:
+        return receipt.read_bytes() if receipt.exists() else b""
 
-def _measure_chunk(addresses: list[tuple[int, int, int]]) -> list:
-    files, encoder = _job
-    vision = encoder.template.architecture.vision
-    results: list = []
-    for file, offset, line in addresses:
+    with contextlib.ExitStack() as stack:
         try:
-            sequences = encoder.encode(files[file].read(offset))
-            sizes = [measure(sequence, vision.merge**2 if vision else 0) for sequence in sequences]
-            results.append(((file, offset, line), sequences[0].channel, sizes))
-        except RowError as error:
-            results.append(BadRow(files[file].name, line, str(error)))
-    return results
+            stem.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            before = last_receipt()
+            stack.enter_context(FileLock(stem.with_suffix(".lock")))
+            just_checked = last_receipt() != before
+        except OSError as error:
+            raise unusable(stem.parent, error) from None
+        yield just_checked
+        with writing(receipt) as file:
+            file.write(uuid.uuid4().bytes)
 
 
-def _measured_chunks(files: list[RowFile], encoder: RowEncoder) -> Iterator[list]:
-    global _job
-    _job = files, encoder
-    addresses = ((number, *address) for number, file in enumerate(files) for address in file.addresses())
-    chunks = iter(lambda: list(itertools.islice(addresses, CHUNK_ROWS)), [])
-    first = list(itertools.islice(chunks, 4))
-    workers = min(32, usable_cores()) if encoder.config.data.workers == "auto" else encoder.config.data.workers
-    if len(first) < 4 or workers < 2 or multiprocessing.current_process().daemon:
-        yield from map(_measure_chunk, itertools.chain(first, chunks))
-        return
-    with multiprocessing.get_context("fork").Pool(workers) as pool:
-        yield from pool.imap(_measure_chunk, itertools.chain(first, chunks))
+def _settings_key(encoder: RowEncoder) -> str:
+    template = encoder.template
+    files = [*sorted(Path(__file__).parent.glob("*.py")), *sorted(template.tokenizer.folder.glob("tokenizer*.json"))]
+    contents = [hashlib.sha256(path.read_bytes()).hexdigest() for path in files]
+    data = {
+        key: value
+        for key, value in dataclasses.asdict(encoder.config.data).items()
+        if key not in SELECTING_KEYS + WORKING_KEYS
+    }
+    model = repr([template.architecture, template.tokenizer.style])
+    return cache_name(encoder.config.task, data, encoder.settings(), model, os.getcwd(), contents)
 
 
-def _build(files: list[RowFile], encoder: RowEncoder) -> Index:
-    rows, sequences = [np.empty(0, ROW)], [np.empty(0, SEQUENCE)]
+def _bad_rows(ledger: Ledger, rows: np.ndarray) -> list[BadRow]:
+    bad = np.unique(rows[ledger.findings["sequences"][rows] == BAD])
+    return [
+        BadRow(ledger.entry.files[file].name, line, ledger.faults[row])
+        for row, (file, _, line) in zip(bad.tolist(), ledger.addresses[bad].tolist())
+    ]
+
+
+def _gather(ledgers: Sequence[Ledger], selection: Selection) -> Index:
+    files: list[RowFile] = []
     channels: dict[str | None, int] = {}
-    skipped: list[BadRow] = []
-    for chunk in _measured_chunks(files, encoder):
-        skipped += [result for result in chunk if isinstance(result, BadRow)]
-        if skipped and encoder.config.data.on_bad_row == "error":
-            raise UserError(f"{skipped[0]}. To leave such rows out, set data.on_bad_row=skip")
-        good = [result for result in chunk if not isinstance(result, BadRow)]
-        records = [(*address, channels.setdefault(name, len(channels)), len(sizes)) for address, name, sizes in good]
-        rows.append(np.array(records, ROW))
-        sequences.append(np.array([size for *_, sizes in good for size in sizes], SEQUENCE))
-    return Index(files, np.concatenate(rows), np.concatenate(sequences), list(channels), skipped)
+    rows, sequences, skipped = [np.empty(0, ROW)], [np.empty(0, SEQUENCE)], []
+    for ledger, numbers in zip(ledgers, selection.rows):
+        findings, part = ledger.findings[numbers], np.empty(len(numbers), ROW)
+        part[list(ADDRESS.names or ())] = ledger.addresses[numbers]
+        part["file"] += len(files)
+        part["sequences"] = findings["sequences"]
+        names, renumbered = list(ledger.channels), np.zeros(len(ledger.channels), np.int32)
+        for channel in np.unique(findings["channel"][findings["sequences"] != BAD]).tolist():
+            renumbered[channel] = channels.setdefault(names[channel], len(channels))
+        part["channel"] = renumbered[findings["channel"]]
+        files += ledger.entry.files
+        rows.append(part)
+        sequences.append(_runs(ledger.sequences, findings["first"], findings["sequences"]))
+        skipped += _bad_rows(ledger, numbers)
+    caches = [ledger.path for ledger in ledgers]
+    index = Index(files, np.concatenate(rows), np.concatenate(sequences), list(channels), skipped, caches)
+    order = np.arange(len(index)) if selection.order is None else selection.order
+    return index.subset(order[index.rows["sequences"][order] != BAD])
+
+
+def _runs(values: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """`lengths[i]` values from each `starts[i]` on, one run after another."""
+    return values[np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())]

@@ -1,13 +1,19 @@
-"""Rows of JSONL files, addressed by byte offset so that any one can be read alone."""
+"""Rows of data files, addressed by byte offset so that any one can be read alone."""
 
-import codecs
-import json
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import qvltrain
+from qvltrain.data.cache import cache_name, file_stamp, writing
+from qvltrain.data.columns import standard_fields
+from qvltrain.data.formats import MAX_ROW_BYTES, NOT_UTF8, PADDING, TOO_LARGE, is_plain_jsonl, read_records
+from qvltrain.data.values import brief, parse_json
 from qvltrain.errors import RowError, UserError
+
+# In a converted file, this stands before the reason why a row could not be read.
+FAULT_MARK = "!"
 
 
 @dataclass(frozen=True)
@@ -20,37 +26,64 @@ class Row:
 class RowFile:
     name: str  # as the user wrote it, for messages
     path: Path
+    renames: Mapping[str, str] = field(default_factory=dict)
+    # Only UTF-8 JSONL is read in place. Any other file is converted once, to lines of a line number, a tab and JSON.
+    converted: Path | None = None
+
+    @classmethod
+    def open(cls, name: str, path: Path, renames: Mapping[str, str], cache: Path) -> "RowFile":
+        try:
+            if is_plain_jsonl(path):
+                return cls(name, path, renames)
+        except OSError as error:
+            raise UserError(f"{name}: cannot read the file: {error.strerror}") from None
+        key = cache_name(qvltrain.__version__, str(path), file_stamp(path), sorted(renames))
+        return cls(name, path, renames, cache / f"rows-{key}.txt")
 
     def stamp(self) -> list[Any]:
         """Changes when the file does."""
-        status = self.path.stat()
-        return [str(self.path), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+        return [str(self.path), file_stamp(self.path)]
+
+    def convert(self) -> None:
+        if self.converted is None or self.converted.exists():
+            return
+        with writing(self.converted) as file:
+            for line, record in read_records(self.path, self.name, self.renames):
+                text = f"{FAULT_MARK}{record}" if isinstance(record, RowError) else f" {record}"
+                file.write(f"{line}\t{text}\n".encode())
 
     def addresses(self) -> Iterator[tuple[int, int]]:
         """The byte offset and line number of each row."""
-        with open(self.path, "rb") as file:
-            offset = 0
-            for number, line in enumerate(file, start=1):
-                if line.strip():
+        self.convert()
+        with open(self.converted or self.path, "rb") as file:
+            offset = number = 0
+            while line := file.readline(MAX_ROW_BYTES):
+                number += 1
+                if self.converted is not None:
+                    tab = line.index(b"\t")
+                    yield offset + tab + 1, int(line[:tab])
+                elif line[:1] == b"{" or line.decode(errors="replace").strip(PADDING):
                     yield offset, number
                 offset += len(line)
+                while line and not line.endswith(b"\n"):
+                    line = file.readline(2**20)
+                    offset += len(line)
 
     def read(self, offset: int) -> Row:
         try:
-            with open(self.path, "rb") as file:
+            with open(self.converted or self.path, "rb") as file:
                 file.seek(offset)
-                fields = json.loads(file.readline().removeprefix(codecs.BOM_UTF8))
+                line = file.readline(MAX_ROW_BYTES + 3)
+            if len(line) > MAX_ROW_BYTES + 2:
+                raise RowError(TOO_LARGE)
+            text = line.decode()
         except OSError as error:
-            raise RowError(f"cannot read the file: {error.strerror}") from None
-        except (ValueError, RecursionError) as error:
-            raise RowError(f"not valid JSON: {getattr(error, 'msg', error)}") from None
+            raise RowError(f"cannot read {error.filename or 'the file'}: {error.strerror}") from None
+        except UnicodeDecodeError:
+            raise RowError(NOT_UTF8) from None
+        if self.converted is not None and text.startswith(FAULT_MARK):
+            raise RowError(text[1:].strip())
+        fields = parse_json(text.strip(PADDING))
         if not isinstance(fields, dict):
-            raise RowError("expected a JSON object")
-        return Row(fields, self.path.parent)
-
-
-def open_files(names: list[str], key: str) -> list[RowFile]:
-    for name in names:
-        if not Path(name).expanduser().is_file():
-            raise UserError(f"{key}: {name}: no such file")
-    return [RowFile(name, Path(name).expanduser().resolve()) for name in names]
+            raise RowError(f"expected a JSON object, got {brief(fields)}")
+        return Row(standard_fields(fields, self.renames), self.path.parent)
