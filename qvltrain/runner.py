@@ -18,6 +18,7 @@ from qvltrain.callbacks.metrics import read_records
 from qvltrain.config import Config, ConfigSource, load_config
 from qvltrain.data.datamodule import DataModule
 from qvltrain.errors import OutOfMemory, UserError
+from qvltrain.parallel.launchers import follow_torchrun
 from qvltrain.parallel.precision import resolve_precision
 from qvltrain.parallel.strategy import strategy_for
 from qvltrain.tasks.base import StepModule
@@ -72,6 +73,7 @@ def _prepared(
     config: Config, module: type[StepModule] | None, callbacks: Sequence[L.Callback], training: bool
 ) -> Iterator[tuple[L.Trainer, StepModule, DataModule]]:
     show_log()
+    follow_torchrun(config.trainer)
     # Packs vary in size, which fragments fixed segments. It has no effect once CUDA has started.
     if "PYTORCH_ALLOC_CONF" not in os.environ:
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")

@@ -194,6 +194,12 @@ def test_the_example_overrides_the_loss_under_a_plain_trainer(tmp_path, tiny_mod
     assert_close_tensors(weights(tmp_path / "run/final"), dict(model.named_parameters()), 1e-6)
 
 
+def test_a_trainer_without_limits_takes_the_configs(tmp_path, tiny_model, sft_rows):
+    config = make_config(tiny_model, sft_rows, tmp_path, trainer={"max_steps": 2})
+    L.Trainer(accelerator="cpu", logger=False).fit(qvltrain.SFTModule(config), qvltrain.DataModule(config))
+    assert [record["step"] for record in metrics(tmp_path)] == [1, 2]
+
+
 def test_validate_repeats_the_figures_of_fit(tmp_path, tiny_model, sft_rows):
     sections = {"data": {"val": [str(sft_rows)]}, "validation": {"generate": True, "max_new_tokens": 2}}
     config = make_config(tiny_model, sft_rows, tmp_path, trainer={"max_steps": 5, "val_check_interval": 2}, **sections)

@@ -132,6 +132,18 @@ class StepModule(L.LightningModule):
             run_folder.check()
         return run_folder
 
+    @property
+    def trainer(self) -> L.Trainer:
+        return super().trainer
+
+    @trainer.setter
+    def trainer(self, trainer: L.Trainer | None) -> None:
+        """A Trainer without limits takes the config's. By the first hook, Lightning has given it 1,000 epochs."""
+        self._trainer = trainer
+        if trainer is not None and trainer.max_steps == -1 and trainer.max_epochs is None:
+            trainer.fit_loop.epoch_loop.max_steps = self.config.trainer.max_steps
+            trainer.fit_loop.max_epochs = self.config.trainer.max_epochs
+
     def configure_callbacks(self) -> list[L.Callback]:
         install_callbacks(self.trainer, self.config)
         return []
@@ -181,9 +193,6 @@ class StepModule(L.LightningModule):
 
     def _setup_training(self, checkpoint: Checkpoint | None) -> None:
         trainer = self.trainer
-        if trainer.max_steps == -1 and trainer.max_epochs is None:
-            trainer.fit_loop.epoch_loop.max_steps = self.config.trainer.max_steps
-            trainer.fit_loop.max_epochs = self.config.trainer.max_epochs
         max_epochs = -1 if trainer.max_epochs is None else trainer.max_epochs
         if trainer.max_steps == max_epochs == -1:
             raise UserError("trainer.max_steps: the schedule needs an end; set it or trainer.max_epochs")
