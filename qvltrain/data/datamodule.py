@@ -10,11 +10,12 @@ from torch.utils.data import DataLoader
 from qvltrain.config import ConfigSource, load_config
 from qvltrain.data.collate import Collator
 from qvltrain.data.encoders import RowEncoder, encoder_for
-from qvltrain.data.index import Index, load_indexes, usable_cores
+from qvltrain.data.index import Index, load_indexes
 from qvltrain.data.plan import Schedule
 from qvltrain.data.steps import Step, StepBuilder
 from qvltrain.data.template import Template
 from qvltrain.data.worker_signals import leave_signals_to_the_rank
+from qvltrain.data.workers import usable_cores
 from qvltrain.demo import ensure_demo
 from qvltrain.errors import UserError
 from qvltrain.model.arithmetic import Arithmetic

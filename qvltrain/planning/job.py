@@ -6,7 +6,7 @@ import numpy as np
 
 from qvltrain.config import Config
 from qvltrain.data.datamodule import DataModule
-from qvltrain.data.index import SEQUENCE
+from qvltrain.data.ledger import SEQUENCE
 from qvltrain.data.plan import Schedule
 from qvltrain.errors import UserError
 from qvltrain.model.blueprint import Blueprint

@@ -26,8 +26,6 @@ class BadRows:
         """The step without the rows that any rank failed to load, and their number. Every rank must call this."""
         left_out: dict[int, BadRow] = {}
         while found := {row: bad for rank in self.mesh.gather(step.bad_rows) for row, bad in rank.items()}:
-            if self.policy == "error":
-                builder.index.forget()
             self.report(found.values())
             left_out |= found
             step = builder.build(step.number, without=left_out)
