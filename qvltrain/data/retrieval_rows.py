@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from qvltrain.config.embedding import EmbeddingConfig, RerankerConfig
+from qvltrain.data import columns
 from qvltrain.data.conversation import Conversation, Message, parse_conversation
 from qvltrain.data.encoders import RowEncoder
 from qvltrain.data.rows import Row
 from qvltrain.data.sequence import TokenSequence
-from qvltrain.data.template import END_OF_TEXT, Piece, Template
+from qvltrain.data.template import END_OF_TEXT, Template
 from qvltrain.errors import RowError
 
 EMBEDDER_INSTRUCTION = "Represent the user's input."
@@ -51,7 +52,7 @@ class RetrievalSequence(TokenSequence):
 
     def identity(self) -> bytes:
         """Equal for equal inputs, in every process."""
-        media = repr([span.media for span in self.spans]).encode()
+        media = repr([span.media for span in self.spans if span.first_frame == 0]).encode()
         return hashlib.blake2b(self.ids.tobytes() + media, digest_size=16).digest()
 
     def digest(self) -> int:
@@ -66,12 +67,12 @@ def embedder_prompt(template: Template, conversation: Conversation) -> TokenSequ
         if conversation.images or conversation.videos:
             raise RowError("the row has pictures or videos, but the model is text-only")
         text = f"{instruction} {text}" if instruction else text
-        return _pooled(template, template.assemble([(text, 0.0), (END_OF_TEXT, 0.0)], conversation.channel), 1)
+        return _pooled(template, template.assemble([(text, 0.0), (END_OF_TEXT, 0.0)], conversation.channel))
     messages = list(conversation.messages)
     answer = messages.pop().text if len(messages) > 1 and messages[-1].role == "assistant" else ""
     system = EMBEDDER_INSTRUCTION if instruction is None else instruction
     asked = dataclasses.replace(conversation, messages=messages, system=system)
-    return _chat_prompt(template, asked, [(answer, 0.0), (END_OF_TEXT, 0.0)])
+    return _pooled(template, template.prompt(asked, [(answer, 0.0), (END_OF_TEXT, 0.0)]))
 
 
 def reranker_prompt(template: Template, query: Conversation, document: Conversation) -> TokenSequence:
@@ -93,7 +94,7 @@ def reranker_prompt(template: Template, query: Conversation, document: Conversat
         images=query.images + document.images,
         videos=query.videos + document.videos,
     )
-    return _chat_prompt(template, asked, [(prompt.answer_opening, 0.0)])
+    return _pooled(template, template.prompt(asked, [(prompt.answer_opening, 0.0)]))
 
 
 class EmbeddingEncoder(RowEncoder):
@@ -161,7 +162,11 @@ def parse_side(row: Row) -> Conversation:
         if len(spoken) == 1 and spoken[0].get("role") == "assistant":
             messages = [message | {"role": "user"} if message is spoken[0] else message for message in messages]
             row = dataclasses.replace(row, fields=row.fields | {"messages": messages})
-    return parse_conversation(row)
+    conversation = parse_conversation(row)
+    if not any(row.fields.get(name) for name in columns.MESSAGES) and conversation.messages[-1].role == "assistant":
+        # A column such as `answer` is no part of the query.
+        conversation.messages.pop()
+    return conversation
 
 
 def _documents(row: Row, limits: EmbeddingConfig | RerankerConfig) -> list[tuple[str, str, Row]]:
@@ -174,12 +179,12 @@ def _documents(row: Row, limits: EmbeddingConfig | RerankerConfig) -> list[tuple
             raise RowError("positive_messages: the row has no positive")
         if not isinstance(conversations, list) or not all(isinstance(item, list) for item in conversations):
             raise RowError(f"{role}_messages: expected a list of conversations, such as [[{{role, content}}]]")
-        columns = {"messages": conversations}
+        lists = {"messages": conversations}
         for kind in ("images", "videos"):
             if media := row.fields.get(f"{role}_{kind}"):
-                columns[kind] = _checked_media(media, f"{role}_{kind}", role, len(conversations))
+                lists[kind] = _checked_media(media, f"{role}_{kind}", role, len(conversations))
         for number in range(len(conversations))[:limit]:
-            fields = shared | {name: column[number] for name, column in columns.items()}
+            fields = shared | {name: values[number] for name, values in lists.items()}
             documents.append((role, f"{role}_messages[{number}]", dataclasses.replace(row, fields=fields)))
     return documents
 
@@ -214,14 +219,8 @@ def _with_media_tags(conversation: Conversation) -> str:
     return text
 
 
-def _chat_prompt(template: Template, conversation: Conversation, ending: list[Piece]) -> TokenSequence:
-    sequence = template.prompt(conversation, ending)
-    last_turn_end = (sequence.ids == template.tokenizer.id_of("<|im_end|>")).nonzero()[0][-1]
-    return _pooled(template, sequence, len(sequence) - int(last_turn_end))
-
-
-def _pooled(template: Template, sequence: TokenSequence, ending_length: int) -> TokenSequence:
-    return dataclasses.replace(template.limit_length(sequence), pooled=True)
+def _pooled(template: Template, sequence: TokenSequence) -> TokenSequence:
+    return dataclasses.replace(template.limit_length(sequence, keep_end=1), pooled=True)
 
 
 def _in_role(sequence: TokenSequence, role: str, label: float) -> TokenSequence:
