@@ -12,6 +12,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import lightning as L
+import pytest
 import torch
 
 import qvltrain
@@ -22,7 +24,7 @@ from tests.support import metrics, weights
 PATIENCE = 300
 FORKS = multiprocessing.get_context("forkserver")
 # One server serves both launchers, whichever starts it.
-PRELOAD += [__name__, "torch._dynamo", "matplotlib.figure", "matplotlib.backends.backend_agg", "pytest"]
+PRELOAD += [__name__, "torch._dynamo", "matplotlib.figure", "matplotlib.backends.backend_agg"]
 FORKS.set_forkserver_preload(PRELOAD)
 
 
@@ -94,6 +96,25 @@ def _rank(folder, rank, ranks, environment, prepare, options):
         prepare(rank)
     qvltrain.fit = functools.partial(runner.fit, **options)
     sys.exit(cli.main(["fit", "--config", str(folder / "config.yaml"), f"trainer.devices={ranks}"]))
+
+
+class Crash(L.Callback):
+    def __init__(self, after):
+        self.after = after
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        if module.step == self.after:
+            raise InterruptedError
+
+
+def crash(config, after, overrides=()):
+    with pytest.raises(InterruptedError):
+        qvltrain.fit(config, overrides, callbacks=[Crash(after)])
+
+
+def logged_steps(output):
+    path = output / "metrics.jsonl"
+    return path.read_bytes().count(b"\n") if path.exists() else 0
 
 
 def saved(output):

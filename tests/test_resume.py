@@ -8,7 +8,6 @@ import random
 import shutil
 from pathlib import Path
 
-import lightning as L
 import pytest
 import torch
 
@@ -20,22 +19,8 @@ from qvltrain.demo.tiny_model import write_tiny_model
 from qvltrain.errors import RunFault
 from qvltrain.parallel.engine import Shard
 from qvltrain.parallel.mesh import Mesh
-from tests.jobs import assert_same_run, history, saved
+from tests.jobs import Crash, assert_same_run, crash, history, saved
 from tests.support import chat, make_config, metrics, weights, write_rows
-
-
-class Crash(L.Callback):
-    def __init__(self, after):
-        self.after = after
-
-    def on_before_optimizer_step(self, trainer, module, optimizer):
-        if module.step == self.after:
-            raise InterruptedError
-
-
-def crash(config, after, overrides=()):
-    with pytest.raises(InterruptedError):
-        qvltrain.fit(config, overrides, callbacks=[Crash(after)])
 
 
 def contents(folder):

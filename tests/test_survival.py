@@ -20,7 +20,7 @@ from qvltrain.checkpoint import run_folder
 from qvltrain.checkpoint.store import open_verified
 from qvltrain.parallel.mesh import Mesh
 from qvltrain.tasks.sft import SFTModule
-from tests.jobs import Job, assert_same_run, history, run, saved
+from tests.jobs import Job, assert_same_run, history, logged_steps, run, saved
 from tests.support import make_config, metrics, mixed_rows, weights, write_rows
 
 
@@ -85,11 +85,6 @@ def send_to_group(*numbers):
 
 def signal_in_backward(*numbers, step=2, rank=0):
     return [InBackward(functools.partial(send_to_group, *numbers), step, rank)]
-
-
-def logged_steps(output):
-    path = output / "metrics.jsonl"
-    return path.read_bytes().count(b"\n") if path.exists() else 0
 
 
 def has_reached(job, step):
@@ -254,13 +249,14 @@ def test_a_bad_row_on_one_rank_saves_the_steps_before_it(configure, uninterrupte
     assert statuses == [2, 2] and log.count("rows.jsonl:10: ") == 1 and "Traceback" not in log
     assert saved(tmp_path / "run") == [3]
 
-    # The message offers two ways on.
-    shutil.copytree(tmp_path / "run", tmp_path / "skipping")
-    skipping = config | {"output_dir": str(tmp_path / "skipping"), "data": config["data"] | {"on_bad_row": "skip"}}
-    statuses, log = run(skipping, 2)
+    # There are two ways on: skip the row, or put the picture back.
+    shutil.copytree(tmp_path / "run", tmp_path / "stopped")
+    statuses, log = run(config | {"data": config["data"] | {"on_bad_row": "skip"}}, 2)
     assert statuses == [0, 0], log
-    assert [line.get("skipped_rows") for line in metrics(tmp_path / "skipping")] == [None, None, None, 1, None]
-    assert '"line": 10' in (tmp_path / "skipping/skipped.jsonl").read_text()
+    assert [line.get("skipped_rows") for line in metrics(tmp_path / "run")] == [None, None, None, 1, None]
+    assert '"line": 10' in (tmp_path / "run/skipped.jsonl").read_text()
+    shutil.rmtree(tmp_path / "run")
+    (tmp_path / "stopped").rename(tmp_path / "run")
     picture.write_bytes(content)
     assert run(config, 2)[0] == [0, 0]
     assert_same_run(tmp_path / "run", uninterrupted(2))

@@ -69,7 +69,7 @@ class StopSignals(StepCallback):
         elif not settings.optimizer:
             outcome = f"Saved the weights in {folder}; the run cannot go on, as checkpoint.optimizer is false"
         else:
-            outcome = f"Saved {folder}; start the run again to go on from there"
+            outcome = f"Saved {folder}, where the next start goes on"
         where = f" on rank {rank}" if module.mesh.size > 1 else ""
         message = f"Stopped after step {module.step} by {signal.Signals(number).name}{where}. {outcome}"
         module.announce("%s", message, level=logging.WARNING)
@@ -82,8 +82,8 @@ class StopSignals(StepCallback):
             logger.save()
         config, cluster = module.config, trainer._accelerator_connector.cluster_environment
         wanted = config.slurm.requeue and (not isinstance(cluster, SLURMEnvironment) or cluster.auto_requeue)
-        if wanted and config.checkpoint.enabled and config.checkpoint.optimizer and number == signal.SIGUSR1:
-            requeue_own_job()
+        if wanted and config.checkpoint.enabled and config.checkpoint.optimizer:
+            requeue_own_job(number)
 
     def teardown(self, trainer: L.Trainer, module: Any, stage: str) -> None:
         for number, handler in self.earlier_handlers.items():

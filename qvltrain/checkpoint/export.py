@@ -12,12 +12,12 @@ from torch import Tensor
 
 from qvltrain.checkpoint.files import partial_name, replace_folder, sync, writing
 from qvltrain.checkpoint.identity import stored_config
+from qvltrain.checkpoint.processor_files import set_media_budgets
 from qvltrain.checkpoint.store import MANIFEST, Checkpoint, newest_whole, open_verified, saved_steps
 from qvltrain.config import Config
 from qvltrain.config.schema import LoraConfig
 from qvltrain.errors import UserError
 from qvltrain.model import lora
-from qvltrain.model.architecture import read_json
 from qvltrain.model.source import EMBEDDING, HEAD, Source, our_name
 from qvltrain.model.tensor_file import PIECE_ELEMENTS, StoredTensor, write_tensors
 from qvltrain.parallel.mesh import Mesh
@@ -100,7 +100,7 @@ def _write_files(checkpoint: Checkpoint, source: Source, config: Config, target:
     adapter_only = checkpoint.manifest["lora"] is not None and not merge_lora
     _copy_side_files(source, target, adapter_only)
     (_write_adapter if adapter_only else _write_model)(checkpoint, source, target)
-    _set_pixel_budget(config, source, target)
+    set_media_budgets(config.data, source.architecture, target)
     if config.task in ("embedding", "reranker"):
         from qvltrain.checkpoint.retrieval_files import add_retrieval_files
 
@@ -168,23 +168,3 @@ def _write_adapter(checkpoint: Checkpoint, source: Source, target: Path) -> None
     write_tensors(target / lora.PEFT_WEIGHTS, layout, (_whole(checkpoint, name) for name in shapes))
     config = lora.peft_config(LoraConfig(**checkpoint.manifest["lora"]), list(shapes), lasting_name(source), multimodal)
     (target / lora.PEFT_CONFIG).write_text(json.dumps(config, indent=2))
-
-
-def _set_pixel_budget(config: Config, source: Source, target: Path) -> None:
-    """Make the exported processor size pictures as training did."""
-    vision = source.architecture.vision
-    if vision is None:
-        return
-    area = (vision.patch * vision.merge) ** 2
-    least, most = config.data.image_min_tokens * area, config.data.image_max_tokens * area
-    for path in (target / "preprocessor_config.json", target / "processor_config.json"):
-        if not path.exists():
-            continue
-        whole = read_json(path)
-        settings = whole.get("image_processor") if path.name == "processor_config.json" else whole
-        if settings is not None:
-            settings["size"] = {"shortest_edge": least, "longest_edge": most}
-            settings.update(
-                {key: value for key, value in (("min_pixels", least), ("max_pixels", most)) if key in settings}
-            )
-            path.write_text(json.dumps(whole, indent=2))
