@@ -12,23 +12,20 @@ import torch
 
 import qvltrain
 from qvltrain.errors import UserError
+from qvltrain.model.source import hub_name
 from qvltrain.rollout.builtin import BuiltinEngine
 from qvltrain.rollout.engine import EngineUnavailable
 from qvltrain.rollout.generate import Generator
 from qvltrain.tasks.grpo import GRPOModule
 from tests import grpo_reference, reference
 from tests.grpo_support import HERE, Recorded, fit_recorded, grpo_config, score
-from tests.support import SGD, assert_close_tensors, chat, metrics, read_jsonl, weights, write_picture, write_rows
+from tests.support import assert_close_tensors, chat, metrics, read_jsonl, weights, write_picture, write_rows
 
 TIMED = ("time/", "seconds", "tokens_per_s", "mfu", "peak_gib")
 
 
 def untimed(output):
     return [{key: value for key, value in line.items() if not key.startswith(TIMED)} for line in metrics(output)]
-
-
-def changes(after, before):
-    return {name: value.double() - before[name].double() for name, value in after.items()}
 
 
 class WithoutPlaceholders(Recorded):
@@ -40,19 +37,25 @@ class WithoutPlaceholders(Recorded):
         engine.generate = lambda requests, how: generate(requests, dataclasses.replace(how, banned_ids=banned))
         return engine
 
+    def run_step(self, step, tally):
+        super().run_step(step, tally)
+        trained = [(name, value) for name, value in self.model.named_parameters() if value.requires_grad]
+        self.gradients = {hub_name(name, True): value.main_grad.clone() for name, value in trained}
+
 
 @pytest.mark.parametrize(
     "settings",
     [
         {"beta": 0.3, "epsilon": 0.1, "epsilon_high": 0.3, "overlong_filter": True},
-        {"loss_type": "dapo", "importance_sampling_level": "sequence", "epsilon": 0.05},
+        {"loss_type": "dapo", "importance_sampling_level": "sequence", "epsilon": 0.1},
     ],
     ids=["grpo", "gspo"],
 )
 def test_two_updates_on_a_rollout_equal_transformers(tiny_model, sft_rows, tmp_path, settings):
     grpo = settings | {"num_iterations": 2, "num_generations": 3, "max_completion_length": 4}
-    config = grpo_config(tiny_model, sft_rows, tmp_path, grpo, batch={"micro_tokens": 150})
-    (sampled,) = fit_recorded(config, WithoutPlaceholders).sampled
+    config = grpo_config(tiny_model, sft_rows, tmp_path, grpo, batch={"micro_tokens": 150}, optim={"lr": 0.005})
+    module = fit_recorded(config, WithoutPlaceholders)
+    (sampled,) = module.sampled
     assert {completion.finished for _, completion in sampled} == {True, False}
 
     model, processor = reference.load_model(tiny_model, torch.float64), reference.load_processor(tiny_model)
@@ -63,18 +66,16 @@ def test_two_updates_on_a_rollout_equal_transformers(tiny_model, sft_rows, tmp_p
             completion["now"] = grpo_reference.log_probs(model, prompts[request.row], c.ids, 0.7)
             completion["reference"] = completion.setdefault("old", completion["now"].detach())
         loss = grpo_reference.step_loss(completions, config["grpo"])
+        model.zero_grad()
         loss.backward()
         assert line["loss"] == pytest.approx(loss.item(), abs=1e-5)
         norm = torch.nn.utils.get_total_norm([value.grad for value in model.parameters()])
         assert line["grad_norm"] == pytest.approx(norm.item(), rel=1e-4)
         assert line["reward"] == pytest.approx(sum(c["reward"] for c in completions) / 9)
         assert line["rollout/logprob_gap"] < 1e-5
-        torch.optim.SGD(model.parameters(), lr=SGD["lr"]).step()
-        model.zero_grad()
+        torch.optim.SGD(model.parameters(), lr=0.005).step()
     assert 0 < line["clipped"] < 1
-    start, ours = weights(tiny_model), weights(tmp_path / "final")
-    theirs = {name: model.state_dict()[name] for name in ours}
-    assert_close_tensors(changes(ours, start), changes(theirs, start), 2e-3)
+    assert_close_tensors(module.gradients, {name: value.grad for name, value in model.named_parameters()}, 1e-4)
 
 
 def test_the_reference_under_lora_is_the_model_without_its_adapter(tiny_model, sft_rows, tmp_path):
