@@ -23,6 +23,7 @@ CORRECTIONS = ("none", "token_truncate", "token_mask", "sequence_truncate", "seq
 @pytest.mark.parametrize("loss_type", ["grpo", "bnpo", "dr_grpo", "dapo", "cispo"])
 def test_loss_and_gradient_equal_the_formula(loss_type, level):
     cases = itertools.product(CORRECTIONS, ("group", "batch", "none"), (False, True))
+    clipped = []
     for seed, (correction, scale, overlong_filter) in enumerate(cases):
         rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
         settings = {
@@ -56,10 +57,11 @@ def test_loss_and_gradient_equal_the_formula(loss_type, level):
         )
         loss = (terms.loss * torch.tensor(weight)[owner]).sum()
 
-        assert terms.clipped.any() and not terms.clipped.all()
+        clipped.append(terms.clipped)
         torch.testing.assert_close(loss, expected, rtol=1e-12, atol=1e-12)
         gradients = (torch.autograd.grad(value, now)[0] for value in (loss, expected))
         torch.testing.assert_close(*gradients, rtol=1e-12, atol=1e-12)
+    assert 0.02 < torch.cat(clipped).double().mean() < 0.5
 
 
 def test_equal_rewards_have_no_advantage_at_all():

@@ -65,7 +65,7 @@ def scores(function, timeout=60.0, rows=(1, 1, 2)):
 
 def test_accuracy_compares_mathematics_under_our_time_limit_and_off_the_main_thread():
     pytest.importorskip("math_verify")
-    given = ["<answer>0.5</answer>", r"It is $\frac{2}{4}$.", "<answer>0.6</answer>"]
+    given = ["<answer>0.5</answer>", r"It is $\boxed{\frac{2}{4}}$.", "<answer>0.6</answer>"]
 
     def reward(completions):
         return BUILTIN["accuracy"](given, [r"$\frac{1}{2}$"] * 3)

@@ -141,7 +141,7 @@ class Episode:
             "prompt_id": self.prompt.place,
             "request_id": self.request.uuid,
         }
-        return Sample(self.prompt.place, self.text, self.request.data_dict | columns)
+        return Sample(self.prompt.place, self.text, self.request.data_dict | columns, self.request.images)
 
     def trajectory(self, scored: Sample) -> Trajectory:
         parts = [*self.earlier, self.context]

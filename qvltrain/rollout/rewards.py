@@ -19,6 +19,7 @@ class Sample:
     place: str  # its row's file and line
     text: str
     columns: dict[str, Any]
+    images: list[Any] = field(default_factory=list)  # the row's, then the environment's
     rewards: list[float | None] = field(default_factory=list)  # None where a reward does not apply, or failed
     fault: str | None = None
 
@@ -27,7 +28,7 @@ class Sample:
 class Reward:
     name: str
     function: Callable[..., Any]
-    from_plugin: bool = False
+    from_plugin: bool = False  # Then it expects what ms-swift would pass.
 
     def __call__(self, samples: Sequence[Sample], trainer_state: object) -> Any:
         """Each column is a list, with None for rows that lack it."""
@@ -37,7 +38,13 @@ class Reward:
         columns: dict[str, Any] = {name: [sample.columns.get(name) for sample in samples] for name in names}
         if "trainer_state" in named or (takes_all and self.from_plugin):
             columns["trainer_state"] = trainer_state
+        if self.from_plugin and "images" in columns:
+            columns["images"] = [list(map(_as_swift_image, sample.images)) for sample in samples]
         return self.function([sample.text for sample in samples], **columns)
+
+
+def _as_swift_image(image: Any) -> Any:
+    return {"bytes": None, "path": image} if isinstance(image, str) else image
 
 
 def column_parameters(function: Callable[..., Any]) -> tuple[list[str], list[str], bool]:
