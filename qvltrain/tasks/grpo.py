@@ -16,6 +16,7 @@ from qvltrain.data.datamodule import DataModule
 from qvltrain.data.plan import Schedule
 from qvltrain.data.prompt_rows import PromptSteps, remembering
 from qvltrain.data.steps import Step
+from qvltrain.errors import RunFault, UserError
 from qvltrain.losses.policy import policy_terms
 from qvltrain.losses.tally import Tally
 from qvltrain.model.inputs import MicroBatch
@@ -125,11 +126,15 @@ class GRPOModule(StepModule):
                 self.announce("The reward accuracy compares text only; install math-verify to compare mathematics too")
         return self.rollouts
 
-    def teardown(self, stage: str) -> None:
+    def _close_rollouts(self) -> None:
         if self.rollouts is not None:
             rollouts, self.rollouts = self.rollouts, None
+            rollouts.release()
             rollouts.engine.close()
             rollouts.scorer.user_code.close()
+
+    def teardown(self, stage: str) -> None:
+        self._close_rollouts()
         super().teardown(stage)
 
     def training_state(self) -> dict[str, Any]:
@@ -205,10 +210,12 @@ class GRPOModule(StepModule):
         """These errors reach all ranks together, and leave the policy as it was after the last step."""
         try:
             yield
-        except (EngineUnavailable, UserCodeError) as error:
-            self._open_rollouts().release()
+        except (UserError, RunFault) as error:
+            # An engine may have moved the policy off the device.
+            self._close_rollouts()
             savers = [callback for callback in self.trainer.callbacks if isinstance(callback, Checkpointer)]  # type: ignore[attr-defined]
-            if not (savers and self.step and self.trainer.state.fn == "fit"):
+            wanted = self.config.checkpoint.enabled and self.step and self.trainer.state.fn == "fit"
+            if not (wanted and isinstance(error, EngineUnavailable | UserCodeError)):
                 raise
             self._close_record()
             savers[0].save(self)
