@@ -62,7 +62,7 @@ class GRPOModule(StepModule):
 
     def create_rollout_engine(self) -> RolloutEngine:
         """Override this to sample with an engine of your own."""
-        return create_rollout_engine(self.config, self.engine, self.blueprint, self.reference)
+        return create_rollout_engine(self.config, self.engine, self.blueprint, self.reference, _longest_prompt(self.data))
 
     # Set-up.
 
@@ -75,7 +75,7 @@ class GRPOModule(StepModule):
         return {name: value for name, value in super().__getstate__().items() if name != "lookup"}
 
     def check_data(self, data: DataModule) -> None:
-        check_rollout_settings(self.config)
+        check_rollout_settings(self.config, _longest_prompt(data))
         for index, key in zip(data.indexes, ("data.train", "data.val")):
             self.lookup.check_columns(index, key)
 
@@ -321,3 +321,7 @@ class GRPOModule(StepModule):
     def finish_validation(self) -> dict[str, float]:
         self._open_rollouts().release()
         return {}
+
+
+def _longest_prompt(data: DataModule) -> int:
+    return max(int(index.sequences["tokens"].max(initial=0)) for index in data.indexes)
