@@ -63,9 +63,9 @@ def validate(
 ) -> dict[str, float]:
     """The `val/` metrics of the checkpoint that `resume` selects, or else of `model.path`."""
     with _prepared(load_config(config, overrides), module, (), training=False) as (trainer, task, data):
-        (logged,) = trainer.validate(task, datamodule=data, verbose=False)
+        trainer.validate(task, datamodule=data, verbose=False)
     # Where the ranks were spawned, this process has only what Lightning sent back.
-    return task.validation_metrics or dict(logged)
+    return task.validation_metrics or {name: float(value) for name, value in trainer.callback_metrics.items()}
 
 
 @contextlib.contextmanager
