@@ -159,7 +159,7 @@ UNNEEDED = {
     "dataloader_num_workers dataloader_pin_memory dataloader_persistent_workers dataloader_prefetch_factor": (
         "the loader sizes itself; data.workers overrides it"
     ),
-    "remove_unused_columns vllm_server_pass_dataset": "every column reaches rewards and schedulers",
+    "remove_unused_columns label_names vllm_server_pass_dataset": "every column reaches rewards and schedulers",
     "val_dataset_shuffle": "validation covers every row",
     "add_version create_checkpoint_symlink logging_dir run_name overwrite_output_dir": (
         "one output_dir is one run, which resumes; the model is in final/"

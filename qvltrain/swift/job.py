@@ -11,14 +11,15 @@ import yaml
 from qvltrain.errors import UserError
 from qvltrain.swift import flags
 from qvltrain.swift.script import ASSIGNMENT, Command, read_text
-from qvltrain.swift.values import mapping, text
+from qvltrain.swift.values import count, mapping, text
 from qvltrain.swift.words import Word
 
 # `swift sft`, `python -m swift.cli.sft`, `torchrun .../swift/cli/sft.py` and the like.
 CALL = re.compile(r"(?:.*/)?swift(?:[./]cli[./](?:main(?:\.py)?|(\w+)(?:\.py)?))?")
 LAUNCHER_OPTIONS = {"nproc_per_node": "NPROC_PER_NODE", "num_gpus": "NPROC_PER_NODE", "nnodes": "NNODES"}
 LAUNCHER_OPTIONS |= {"num_nodes": "NNODES", "master_addr": "MASTER_ADDR", "master_port": "MASTER_PORT"}
-LAUNCHER_OPTIONS |= {"node_rank": "NODE_RANK"}
+LAUNCHER_OPTIONS |= {"node_rank": "NODE_RANK", "machine_rank": "NODE_RANK", "num_machines": "NNODES"}
+LAUNCHER_OPTIONS |= {"num_processes": "WORLD_SIZE"}  # accelerate's, on all nodes
 SECRET = re.compile(r"(?i)(^|_)(token|secret|password|key|webhook_url)$")
 
 
@@ -91,7 +92,12 @@ class Job:
                 if name := LAUNCHER_OPTIONS.get(option.replace("-", "_")):
                     self.set_variable(name, word.saying(value) if equals else following, f"--{option}")
                 else:
-                    self.remarks.append(f"--{option} belongs to the launcher, and was not read.")
+                    self.remarks.append(f"--{option} belongs to the launcher, and was not read; see to the devices.")
+        if self.spelling.get("WORLD_SIZE") == "--num_processes":
+            per_node = self.get("WORLD_SIZE", count) // self.get("NNODES", count, 1)
+            self.set_variable(
+                "NPROC_PER_NODE", self.given.pop("WORLD_SIZE")[0].saying(str(per_node)), "--num_processes"
+            )
 
     def _read_flags(self, words: list[Word]) -> None:
         if words and words[0].text.endswith((".yaml", ".yml", ".json")):

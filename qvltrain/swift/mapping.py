@@ -96,7 +96,7 @@ def _map_media(draft: Draft, task: str) -> None:
         if name in job.given or in_pixels not in job.given:
             draft.copy(name, key, count, default)
         else:
-            draft.set(key, job.get(in_pixels, count) // PIXELS_PER_TOKEN, in_pixels)
+            draft.set(key, max(1, job.get(in_pixels, count) // PIXELS_PER_TOKEN), in_pixels)
 
     tokens("data.image_min_tokens", "IMAGE_MIN_TOKEN_NUM", "MIN_PIXELS")
     tokens(
