@@ -22,9 +22,7 @@ import torch
 from qvltrain.errors import RunFault, UserError
 
 # The ranks are forked from a server that has imported these once for the whole test session.
-PRELOAD = ["qvltrain.runner", "qvltrain.tasks.sft", "qvltrain.parallel.fsdp", "tests.launch"]
-# On a GPU, importing DeepSpeed starts CUDA, which a fork cannot inherit.
-PRELOAD += ["qvltrain.parallel.zero"] * (torch.cuda.device_count() == 0)
+PRELOAD = ["qvltrain.runner", "qvltrain.tasks.sft", "qvltrain.parallel.fsdp", "qvltrain.parallel.zero", "tests.launch"]
 
 
 class Results:
@@ -49,10 +47,9 @@ def launch(folder, ranks, cases, nodes=1, timeout=800, environment=lambda rank: 
     """A fault ends the launch, and fails the cases after it; a UserError or RunFault on all ranks does not."""
     folder = Path(folder) / f"launch-{time.monotonic_ns()}"
     folder.mkdir(parents=True)
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    context = multiprocessing.get_context("forkserver")
+    port = free_port()
+    # Beside a GPU, importing DeepSpeed starts CUDA, which a fork cannot inherit.
+    context = multiprocessing.get_context("spawn" if torch.cuda.device_count() else "forkserver")
     context.set_forkserver_preload(PRELOAD)
     per_node, processes = ranks // nodes, []
     for rank in range(ranks):
@@ -75,6 +72,12 @@ def launch(folder, ranks, cases, nodes=1, timeout=800, environment=lambda rank: 
     return Results(folder, ranks, list(cases))
 
 
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
 def on_all_ranks(config):
     per_node = int(os.environ["LOCAL_WORLD_SIZE"])
     return config | {"trainer": config.get("trainer", {}) | {"devices": per_node, "num_nodes": _ranks // per_node}}
@@ -86,6 +89,7 @@ def _run_rank(folder, variables, cases):
     from qvltrain.parallel.mesh import close_groups
 
     os.environ.update(variables)
+    multiprocessing.set_start_method("fork", force=True)  # for the loaders' workers
     rank, _ranks = int(variables["RANK"]), int(variables["WORLD_SIZE"])
     log = os.open(folder / f"rank-{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, 1)

@@ -98,10 +98,6 @@ class SequenceParallelStrategy(ParallelStrategy):
             Strategy.setup_optimizers(self, trainer)
         self.setup_precision_plugin()
 
-    @property
-    def distributed_sampler_kwargs(self) -> None:  # type: ignore[override]
-        """Each rank's loader plans the whole step and takes its own part."""
-
     def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         raise UserError("Trainer.save_checkpoint cannot save a sharded run; set the config's checkpoint section")
 
@@ -118,6 +114,10 @@ class ZeroStrategy(SequenceParallelStrategy, DeepSpeedStrategy):
     def _init_base(self) -> None:
         # DeepSpeedStrategy's own would import DeepSpeed, which starts CUDA, and build a config that no engine reads.
         DDPStrategy.__init__(self)
+
+    @property
+    def zero_stage_3(self) -> bool:
+        return self.sharding == "zero3"
 
 
 def strategy_for(config: Config, blueprint: Blueprint) -> Strategy | str:
@@ -144,6 +144,8 @@ def create_mesh(strategy: Strategy, config: Config) -> Mesh:
     elif not isinstance(strategy, SingleDeviceStrategy):
         raise UserError(f"{type(strategy).__name__} is not supported; use qvltrain.SequenceParallelStrategy")
     module: Any = strategy.lightning_module
+    # Each rank's loader plans the whole step and takes its own part.
+    module.trainer._accelerator_connector.use_distributed_sampler = False
     layouts = possible_layouts(config, module.blueprint, module.trainer.world_size, module.trainer.num_devices)
     require_packages(layouts[0])
     if module.trainer.world_size == 1:

@@ -1,0 +1,103 @@
+"""Two nodes over real NCCL, both on one GPU, against one rank. The same code runs on a CPU, as a slow test."""
+
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import qvltrain
+from tests.launch import free_port, launch
+from tests.parallel_support import LORA, UnevenJob
+from tests.support import ROOT
+
+SECONDS = 600
+TWO_NODES = {
+    "zero3-sp2": {"strategy": "zero3", "sequence": 2},  # with packing and channel losses: ms-swift#7204
+    "fsdp-sp2": {"strategy": "fsdp", "sequence": 2},
+}
+# Streams, pinned memory and the compiler take paths on a GPU that no CPU test reaches.
+TWO_NODES_ON_A_GPU = {
+    "ddp": {"strategy": "ddp"},
+    "zero2": {"strategy": "zero2"},
+    "zero1": {"strategy": "zero1"},
+    "fsdp-offload": {"strategy": "fsdp", "offload": "all"},
+    "zero3-offload": {"strategy": "zero3", "offload": "all"},
+    "zero2-offload": {"strategy": "zero2", "offload": "optimizer"},
+}
+COMPILED_ON_ONE_RANK = {"fsdp-compiled": {"strategy": "fsdp"}, "zero3-compiled": {"strategy": "zero3"}}
+
+
+def as_its_own_node(rank):
+    """NCCL refuses two ranks on one GPU unless it takes them for two hosts."""
+    return {
+        "NCCL_HOSTID": f"node-{rank}",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "NCCL_IB_DISABLE": "1",
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+
+
+class Runs:
+    """All launches side by side."""
+
+    def __init__(self, job, accelerator):
+        self.job, self.accelerator = job, accelerator
+        on_gpu = accelerator == "cuda"
+        two_nodes = {name: self.config(name, layout) for name, layout in (TWO_NODES | TWO_NODES_ON_A_GPU).items()}
+        two_nodes = two_nodes if on_gpu else {name: two_nodes[name] for name in TWO_NODES}
+        compiled = {name: self.config(name, layout, compile=True) for name, layout in COMPILED_ON_ONE_RANK.items()}
+        script_config = job.folder / "script.json"
+        script_config.write_text(json.dumps(self.config("script", {}, **LORA)))
+        with ThreadPoolExecutor(4) as pool:
+            self.two_nodes = pool.submit(launch, job.folder, 2, two_nodes, 2, SECONDS, as_its_own_node)
+            self.compiled = pool.submit(launch, job.folder, 1, compiled, 1, SECONDS) if on_gpu else None
+            port = free_port()
+            self.scripts = [pool.submit(self.run_script, script_config, rank, port) for rank in range(2)]
+            qvltrain.fit(self.config("alone", {}), ["data.workers=0"])
+            qvltrain.fit(self.config("lora-alone", {}, **LORA), ["data.workers=0", "trainer.precision=16-mixed"])
+
+    def config(self, name, parallel, **model):
+        trainer = {"accelerator": self.accelerator, "devices": 1, "precision": "bf16-mixed"}
+        parallel = parallel | {"timeout": 90 if self.accelerator == "cuda" else SECONDS}
+        return self.job.config(name, model={"compile": False, **model}, parallel=parallel, trainer=trainer)
+
+    def run_script(self, config, rank, port):
+        # Lightning turns 16-mixed into bf16 on a CPU.
+        precision = "16-mixed" if self.accelerator == "cuda" else "16-true"
+        arguments = {"accelerator": self.accelerator, "devices": 1, "num_nodes": 2, "precision": precision}
+        place = {"NODE_RANK": str(rank), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+        command = [sys.executable, ROOT / "tests" / "plain_script.py", config, json.dumps(arguments)]
+        variables = os.environ | place | as_its_own_node(rank)
+        return subprocess.run(command, env=variables, capture_output=True, text=True, timeout=SECONDS)
+
+
+@pytest.fixture(
+    scope="module", params=[pytest.param("cuda", marks=pytest.mark.gpu), pytest.param("cpu", marks=pytest.mark.slow)]
+)
+def runs(request, tmp_path_factory, untied_model):
+    return Runs(UnevenJob(tmp_path_factory.mktemp("nodes"), untied_model), request.param)
+
+
+@pytest.mark.parametrize("name", TWO_NODES)
+def test_two_nodes_in_bf16_equal_one_rank(runs, name):
+    assert [result.steps for result in runs.two_nodes.result()[name]] == [3, 3]
+    runs.job.assert_same_16_bit_run(name, "alone")
+
+
+def test_two_rank_lora_in_fp16_from_a_plain_script(runs):
+    """ms-swift#1882"""
+    for rank, script in enumerate(runs.scripts):
+        assert script.result().returncode == 0, script.result().stderr
+        assert f"rank {rank} of 2 trained with ddp in torch.float16" in script.result().stdout
+    runs.job.assert_same_16_bit_run("script", "lora-alone")
+
+
+@pytest.mark.parametrize("name", TWO_NODES_ON_A_GPU | COMPILED_ON_ONE_RANK)
+def test_other_layouts_on_a_gpu(runs, name):
+    if runs.accelerator != "cuda":
+        pytest.skip("tests/test_engines.py has these on a CPU")
+    assert (runs.two_nodes if name in TWO_NODES_ON_A_GPU else runs.compiled).result()[name][0].steps == 3
+    runs.job.assert_same_16_bit_run(name, "alone")
