@@ -13,6 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+GRAPHS_PER_FUNCTION = 64
+
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
@@ -55,10 +57,12 @@ class Pointwise:
 def compile_for_any_token_count(function: Callable[..., Any]) -> Callable[..., Any]:
     # Mixed-order reduction guards on the token count, which would compile again for a short micro-batch.
     graph = torch.compile(function, fullgraph=True, dynamic=False, options={"triton.mix_order_reduction": False})
-    # Each width, precision and pattern of frozen inputs is a graph, and one process may train several models.
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
 
     def call(*arguments: Any) -> Any:
+        # Each width, precision and pattern of frozen inputs is a graph. Newer versions keep this limit per thread,
+        # and backward has a thread of its own.
+        if torch._dynamo.config.recompile_limit < GRAPHS_PER_FUNCTION:
+            torch._dynamo.config.recompile_limit = GRAPHS_PER_FUNCTION
         if not torch.is_grad_enabled():
             # One inference graph then serves frozen towers, validation and recomputation alike.
             arguments = tuple(a.detach() if isinstance(a, Tensor) else a for a in arguments)

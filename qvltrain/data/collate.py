@@ -57,7 +57,8 @@ class Collator:
         return MicroBatch(
             ids=torch.from_numpy(stream([sequence.ids for sequence in sequences], np.int64)),
             positions=torch.from_numpy(stream([sequence.positions() for sequence in sequences], np.int64, 3)),
-            segments=Segments(lengths + [padding] * (padding > 0)),
+            # Attention is causal, so the last sequence cannot see the padding that joins it.
+            segments=Segments([*lengths[:-1], sum(lengths[-1:]) + padding]),
             pictures=pictures,
             targets=Targets(
                 index=torch.from_numpy(index),

@@ -76,7 +76,7 @@ class MicroBatch(Tensors):
 
     ids: Tensor
     positions: Tensor  # [tokens, 3]: time, row, column
-    segments: Segments  # the sequences, then any padding
+    segments: Segments  # the sequences; the last includes any padding
     pictures: Pictures | None
     targets: Targets
     keys: list[tuple[int, int]]  # each sequence's row, and its number within that row

@@ -15,6 +15,7 @@ from qvltrain.data.plan import first_fit
 from qvltrain.data.sequence import TokenSequence
 from qvltrain.model.layers import Context
 from qvltrain.model.network import Network
+from qvltrain.rollout.graphs import recorder
 from qvltrain.rollout.sampling import Sampling, sample
 from qvltrain_kernels.decode import DecodeLayout, decode_attention
 from qvltrain_kernels.dispatch import triton_runs_on
@@ -105,7 +106,7 @@ class _Decoding:
                 break
             # One ordinary step comes first, so that every kernel is compiled before the capture.
             if done == 2 and on_gpu and triton_runs_on(self.device):
-                step = _captured(self._step)
+                step = recorder(self.device).record(self._step)
             step()
         made = int(self.newest) + 1
         return list(map(self._completion, self.tokens[:made].t().tolist(), self.log_probs[:made].t().tolist()))
@@ -155,24 +156,3 @@ class _Decoding:
         stop = next((place for place, token in enumerate(ids) if token in self.sampling.stop_ids), None)
         length = len(ids) if stop is None else stop + 1
         return Completion(ids[:length], log_probs[:length], stop is not None)
-
-
-@functools.cache
-def _capture_stream(device: int) -> torch.cuda.Stream:
-    """One for all captures: each new stream would keep a cuBLAS workspace of its own."""
-    return torch.cuda.Stream(device)
-
-
-def _captured(step: Callable[[], None]) -> Callable[[], None]:
-    # Not `torch.cuda.graph`, which empties the allocator's cache and so slows the next training pass.
-    graph, stream = torch.cuda.CUDAGraph(), _capture_stream(torch.cuda.current_device())
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        # Thread-local, because the loader's thread pins memory meanwhile.
-        graph.capture_begin(capture_error_mode="thread_local")
-        try:
-            step()
-        finally:
-            graph.capture_end()
-    torch.cuda.current_stream().wait_stream(stream)
-    return graph.replay
