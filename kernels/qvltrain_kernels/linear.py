@@ -58,7 +58,7 @@ def add_product_(total: Tensor, left: Tensor, right: Tensor, alpha: float = 1.0)
     if total.dtype == left.dtype:
         total.addmm_(left, right, alpha=alpha)
     elif total.is_cuda and torch.cuda.get_device_capability(total.device) >= (8, 0):
-        torch.addmm(total, left, right, total.dtype, alpha=alpha, out=total)
+        torch.addmm(total, left, right, out_dtype=total.dtype, alpha=alpha, out=total)
     else:
         total.add_(left @ right, alpha=alpha)
 
