@@ -278,3 +278,23 @@ def test_a_picture_that_is_cut_short_is_named_or_skipped(tiny_model, tmp_path):
         qvltrain.fit(config)
     qvltrain.fit(config, ["data.on_bad_row=skip"])
     assert {line["row"][-1] for line in read_jsonl(tmp_path / "run/completions.jsonl")} == {"1", "3"}
+
+
+def test_video_and_an_opened_thought_under_a_plain_trainer(tiny_model, tmp_path):
+    frames = [write_picture(tmp_path / f"{n}.png", 64, 64, n) for n in range(4)]
+    rows = write_rows(tmp_path / "rows.jsonl", [{"query": "<video>What moves?", "videos": [frames], "answer": "It"}])
+    data = {"val": [rows], "thinking": True, "video_max_tokens": 4}
+    grpo = {
+        "rewards": [f"{HERE}:scattered", "accuracy"],
+        "multi_turn_scheduler": f"{HERE}:ShowsPicture",
+        "max_turns": 2,
+    }
+    config = grpo_config(tiny_model, rows, tmp_path / "run", grpo, data=data)
+    trainer = L.Trainer(accelerator="cpu", max_steps=1, logger=False, enable_progress_bar=False)
+    module, datamodule = qvltrain.GRPOModule(config), qvltrain.DataModule(config)
+    trainer.fit(module, datamodule)
+
+    (line,) = metrics(tmp_path / "run")
+    assert line["rollout/logprob_gap"] < 1e-5 < line["grad_norm"] and line["completion/turns"] > 1
+    assert all(line["completion"].startswith("<think>\n") for line in read_jsonl(tmp_path / "run/completions.jsonl"))
+    assert trainer.validate(module, datamodule, verbose=False)[0]["val/reward"] == pytest.approx(line["val/reward"])

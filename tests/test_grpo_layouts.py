@@ -71,7 +71,7 @@ def assert_same_run(output, expected):
     for line, reference in zip(metrics(output), metrics(expected), strict=True):
         assert line["rollout/logprob_gap"] < 1e-4
         for key in COMPARED:
-            assert line.get(key) == pytest.approx(reference.get(key), rel=1e-4, abs=1e-6), (key, line["step"])
+            assert line.get(key, -1) == pytest.approx(reference.get(key, -1), rel=1e-4, abs=1e-6), (key, line["step"])
     assert read_jsonl(output / "completions.jsonl") == read_jsonl(expected / "completions.jsonl")
     assert_close_tensors(weights(output / "final"), weights(expected / "final"), 1e-4)
 

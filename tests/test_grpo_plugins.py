@@ -116,7 +116,9 @@ def test_rewards_and_schedulers_run_without_ms_swift(config_with, tmp_path, monk
     monkeypatch.setitem(sys.modules, "swift", installed)
     names = {name for name in sys.modules if name.startswith("swift.")}
     grpo = {"rewards": ["page_reward", "other"], "multi_turn_scheduler": "page_scheduler", "max_turns": 2}
-    qvltrain.fit(config_with(source, **grpo))
+    config = config_with(source, **grpo)
+    qvltrain.fit(config)
+    assert qvltrain.fit(config).steps == 2, "the files load a second time in one process"
 
     lines = metrics(tmp_path / "run")
     assert [(line["reward/page_reward"], line["completion/turns"]) for line in lines] == [(10, 2), (11, 2)]

@@ -148,6 +148,9 @@ def test_after_a_rewritten_history_each_reply_keeps_the_context_that_it_had(play
     texts, *_ = play(forget)
     assert texts == [f"{OPENING}[yes<|im_end|>]", f"{OPENING}-<|im_end|>{turn('So?')}[no<|im_end|>]"]
 
+    texts, *_ = play(lambda request, *_: request.messages[-1].update(content="Wait, ") or request)
+    assert texts == [f"{OPENING}[yes<|im_end|>]", f"{OPENING}Wait, [no<|im_end|>]"]
+
 
 def test_asynchronous_hooks_set_the_scene_and_end_it(play):
     async def start(self, requests):

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from qvltrain.data.conversation import Conversation, parse_conversation
+from qvltrain.data.locate import LONGEST_PATH
 from qvltrain.data.prompt_rows import split_answer
 from qvltrain.data.rows import Row
 from qvltrain.data.sequence import TokenSequence
-from qvltrain.data.template import END, Template
+from qvltrain.data.template import END, Piece, Template
 from qvltrain.errors import RowError
 from qvltrain.rollout.generate import Completion
 from qvltrain.rollout.multi_turn import Reply, ReplyMessage, TurnRequest
@@ -55,6 +56,7 @@ def reward_columns(row: Row, answer: str | None) -> dict[str, Any]:
 class Episode:
     def __init__(self, prompt: Prompt, template: Template, seed: list[int]) -> None:
         self.prompt, self.template, self.seed = prompt, template, seed
+        self.name = "-".join(map(str, seed))
         self.context = prompt.tokens  # What the next reply continues.
         self.earlier: list[TokenSequence] = []  # Contexts that the scheduler has since rewritten.
         self.follows_prompt = True
@@ -67,9 +69,7 @@ class Episode:
         messages = [{"role": "system", "content": system}] if system else []
         messages += [{"role": message.role, "content": message.text} for message in conversation.messages]
         images = [self._located(image) for image in conversation.images]
-        self.request = TurnRequest(
-            messages, images, list(conversation.videos), prompt.columns, "-".join(map(str, seed))
-        )
+        self.request = TurnRequest(messages, images, list(conversation.videos), prompt.columns, self.name)
         self._note_request()
 
     def next_seed(self) -> int:
@@ -87,7 +87,7 @@ class Episode:
         if messages[-1]["role"] == "assistant":
             messages[-1]["content"] += text
         else:
-            text = getattr(self.template, "reply_prefix", lambda _: "")(self.prompt.conversation) + text
+            text = self.template.reply_prefix(self.prompt.conversation) + text
             messages.append({"role": "assistant", "content": text})
         self.text = messages[-1]["content"]
         self._note_request()
@@ -115,8 +115,11 @@ class Episode:
     def follow_request(self, reply_replaced: bool = False) -> None:
         """Bring the tokens up to date with whatever the scheduler did to the request. Raises RowError."""
         request, (messages, images, videos) = self.request, self.noted
+        given = getattr(request, "messages", None)
+        if not (given and all(isinstance(one, dict) and {"role", "content"} <= one.keys() for one in given)):
+            raise RowError("infer_request.messages: expected a list of {role, content}")
         # An empty last reply asks for the one before it to be continued.
-        if request.messages and request.messages[-1]["role"] == "assistant" and not request.messages[-1]["content"]:
+        if request.messages[-1]["role"] == "assistant" and not request.messages[-1]["content"]:
             del request.messages[max(len(messages), len(request.messages) - 1) :]
         known = len(messages)
         history, added = request.messages[:known], request.messages[known:]
@@ -138,10 +141,10 @@ class Episode:
             "finish_reason": self.finish_reason,
             "is_truncated": self.truncated,
             "rollout_infos": self.infos | {"num_turns": len(self.replies)},
-            "prompt_id": self.prompt.place,
-            "request_id": self.request.uuid,
         }
-        return Sample(self.prompt.place, self.text, self.request.data_dict | columns, self.request.images)
+        names = {"prompt_id": self.prompt.place, "request_id": self.name}
+        columns = names | self.prompt.columns | self.request.data_dict | columns
+        return Sample(self.prompt.place, self.text, columns, self.request.images)
 
     def trajectory(self, scored: Sample) -> Trajectory:
         parts = [*self.earlier, self.context]
@@ -159,8 +162,8 @@ class Episode:
 
     def _located(self, image: Any) -> Any:
         """A path that the scheduler can open from the working folder."""
-        if isinstance(image, str) and len(image) < 1024:
-            for folder in (".", self.prompt.conversation.folder, self.template.config.media_root or "."):
+        if isinstance(image, str) and len(image) <= LONGEST_PATH:
+            for folder in (".", self.template.config.media_root or ".", self.prompt.conversation.folder):
                 if os.path.isfile(path := Path(folder).expanduser() / image):
                     return str(path)
         return image
@@ -171,7 +174,7 @@ class Episode:
         if messages and messages[-1]["role"] == "assistant":
             raise RowError("the last new message must be a user's or a tool's")
         template, context = self.template, self.context
-        if (suffix or not messages) and not reply_replaced and not self.truncated:
+        if (suffix or not messages) and not reply_replaced and context.ids[-1] in template.stop_ids:
             # The reply goes on, so its stop token goes.
             context = section(context, 0, len(context) - 1)
         if suffix:
@@ -197,20 +200,21 @@ class Episode:
     def _start_again(self) -> None:
         """Earlier replies stay with the context that they were sampled in; here they are text without loss."""
         request = self.request
-        if not request.messages or request.messages[-1]["role"] == "assistant":
-            raise RowError("a rewritten conversation must end with a user's or a tool's message")
         if self.replies:
             self.earlier.append(self.context)
         else:
             self.follows_prompt = False
         conversation = self._conversation(request.messages, request.images, request.videos)
-        self.context = _with_pixels(self.template.prompt(conversation))
+        ending: list[Piece] | None = None
+        if conversation.messages[-1].role == "assistant":
+            ending = [(conversation.messages.pop().text, 0.0)]
+        conversation.objects = self.prompt.conversation.objects
+        self.context = _with_pixels(self.template.prompt(conversation, ending))
 
     def _conversation(self, messages: list[dict], images: list, videos: list) -> Conversation:
         original = self.prompt.conversation
         new = parse_conversation(Row({"messages": messages, "images": images, "videos": videos}, original.folder))
-        changes = {"messages": new.messages, "system": new.system, "images": new.images, "videos": new.videos}
-        return dataclasses.replace(original, **changes)  # type: ignore[arg-type]
+        return dataclasses.replace(new, tools=original.tools, options=original.options)
 
 
 def _tokens(ids: Any, weights: Any, log_probs: Any) -> TokenSequence:

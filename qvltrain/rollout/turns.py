@@ -131,9 +131,4 @@ def _take_step(episode: Episode, result: Any) -> None:
         result = {"infer_request": result}
     replaced = _take_result(episode, result)
     episode.request = result.get("infer_request", episode.request)
-    messages = getattr(episode.request, "messages", None)
-    if not isinstance(messages, list) or not all(
-        isinstance(m, dict) and {"role", "content"} <= set(m) for m in messages
-    ):
-        raise RowError("infer_request.messages: expected a list of {role, content}")
     episode.follow_request(replaced)

@@ -38,6 +38,10 @@ class AsyncORM(ORM):
     pass
 
 
+class _Registry(dict[str, Any]):
+    pass
+
+
 class _Logger(logging.LoggerAdapter):
     """With the methods that ms-swift adds to its loggers."""
 
@@ -64,8 +68,8 @@ class Plugins:
             for name, class_name in BUILTIN_CLASSES.items()
         }
         self._given = classes | {"soft_overlong": classes["length"]}
-        self._orms: dict[str, Any] = dict(self._given)
-        self.schedulers: dict[str, Any] = {}
+        self._orms, self.schedulers = _Registry(self._given), _Registry()
+        _forget_registering_modules()
         logger = _Logger()
         self._names: dict[str, Any] = {
             "ORM": ORM,
@@ -159,6 +163,13 @@ def construct_reward(kind: type, config: Config, tokenizer: Callable[[], Any]) -
     if any(p.kind is p.VAR_KEYWORD or (p.name == "args" and p.kind is not p.VAR_POSITIONAL) for p in wanted.values()):
         given["args"] = args
     return kind(**given, **({"tokenizer": tokenizer()} if "tokenizer" in wanted else {}))
+
+
+def _forget_registering_modules() -> None:
+    """A module that an earlier run's plugin imported must register its classes again, in this run's registries."""
+    for name, module in list(sys.modules.items()):
+        if any(isinstance(getattr(module, "__dict__", {}).get(key), _Registry) for key in ("orms", "multi_turns")):
+            del sys.modules[name]
 
 
 def _is_swift(name: str) -> bool:

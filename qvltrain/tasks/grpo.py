@@ -62,7 +62,9 @@ class GRPOModule(StepModule):
 
     def create_rollout_engine(self) -> RolloutEngine:
         """Override this to sample with an engine of your own."""
-        return create_rollout_engine(self.config, self.engine, self.blueprint, self.reference, _longest_prompt(self.data))
+        return create_rollout_engine(
+            self.config, self.engine, self.blueprint, self.reference, _longest_prompt(self.data)
+        )
 
     # Set-up.
 
