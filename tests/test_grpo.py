@@ -297,4 +297,6 @@ def test_video_and_an_opened_thought_under_a_plain_trainer(tiny_model, tmp_path)
     (line,) = metrics(tmp_path / "run")
     assert line["rollout/logprob_gap"] < 1e-5 < line["grad_norm"] and line["completion/turns"] > 1
     assert all(line["completion"].startswith("<think>\n") for line in read_jsonl(tmp_path / "run/completions.jsonl"))
-    assert trainer.validate(module, datamodule, verbose=False)[0]["val/reward"] == pytest.approx(line["val/reward"])
+    module.validation_metrics = {}
+    trainer.validate(module, datamodule, verbose=False)
+    assert module.validation_metrics["val/reward"] == line["val/reward"]

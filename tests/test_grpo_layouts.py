@@ -24,7 +24,11 @@ RUNS = {
     },
 }
 QUICK = [("full", "ddp", 2), ("full", "zero3", 1), ("lora", "fsdp", 1), ("turns", "zero3", 2)]
-ALL = [(run, name, sp) for run in RUNS for name in ("ddp", "fsdp", "zero1", "zero2", "zero3") for sp in (1, 2)]
+# With QUICK: every strategy with and without sequence parallelism, and with and without LoRA.
+OTHERS = [
+    *[("full", "fsdp", 2), ("full", "zero1", 1), ("full", "zero2", 2), ("turns", "fsdp", 1)],
+    *[("lora", "ddp", 1), ("lora", "zero1", 2), ("lora", "zero2", 1), ("lora", "zero3", 2)],
+]
 COMPARED = ("loss", "grad_norm", "reward", "kl", "clipped", "tokens", "val/reward")
 
 
@@ -64,7 +68,7 @@ def quick(config_of, folder):
 
 @pytest.fixture(scope="module")
 def others(config_of, folder):
-    return launch(folder / "others", 2, {repr(layout): config_of(*layout) for layout in ALL if layout not in QUICK})
+    return launch(folder / "others", 2, {repr(layout): config_of(*layout) for layout in OTHERS})
 
 
 def assert_same_run(output, expected):
@@ -76,9 +80,7 @@ def assert_same_run(output, expected):
     assert_close_tensors(weights(output / "final"), weights(expected / "final"), 1e-4)
 
 
-@pytest.mark.parametrize(
-    "layout", [pytest.param(layout, marks=() if layout in QUICK else pytest.mark.slow) for layout in ALL], ids=str
-)
+@pytest.mark.parametrize("layout", QUICK + [pytest.param(layout, marks=pytest.mark.slow) for layout in OTHERS], ids=str)
 def test_two_ranks_equal_one_process(layout, folder, request):
     request.getfixturevalue("quick" if layout in QUICK else "others")[repr(layout)]
     assert_same_run(folder / "-".join(map(str, layout)), folder / f"{layout[0]}-auto-1")
