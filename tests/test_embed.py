@@ -1,6 +1,7 @@
 """An export gives the same vectors in `embed`, transformers and sentence-transformers."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -13,7 +14,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 import qvltrain
 from tests import reference, retrieval
 from tests.retrieval import pair, retrieval_rows, said
-from tests.support import SGD, make_config, relative_error, write_picture, write_rows
+from tests.support import ROOT, SGD, make_config, relative_error, write_picture, write_rows
 
 TOLERANCE = 1e-5
 TEXTS = ["a cat", "two red boxes left of the tree, né 猫"]
@@ -74,7 +75,6 @@ def test_width_instruction_and_the_picture_cap_of_training(export, tmp_path):
     assert text_error < TOLERANCE
     # The processor resizes with torchvision, whose pixels differ from Pillow's in rounding.
     assert picture_error < 1e-3
-    print(picture_error)
     assert relative_error(ours, qvltrain.embed(export, inputs, width=8, device="cpu")) > 1e-2
 
 
@@ -145,3 +145,13 @@ def test_a_text_only_reranker_loads_as_a_cross_encoder(tmp_path, tiny_model):
 def test_refusals(tiny_model, inputs, options, message):
     with pytest.raises(qvltrain.UserError, match=message):
         qvltrain.embed(tiny_model, inputs, device="cpu", **options)
+
+
+def test_the_examples_in_the_manual_agree(export, picture):
+    page = (ROOT / "docs" / "embedding.md").read_text(encoding="utf-8")
+    page = page.replace("runs/embedding-2b-mrl/final", str(export)).replace("door.jpg", picture)
+    ours, theirs, plain = {}, {}, {}
+    for example, names in zip(re.findall(r"```python\n(.*?)```", page, re.DOTALL), (ours, theirs, plain)):
+        exec(example.replace("width=256", "device='cpu'"), names)
+    assert relative_error(ours["vectors"], theirs["vectors"]) < 1e-3  # on a GPU, convolutions use TF32
+    assert relative_error(ours["vectors"][:1], plain["vector"]) < TOLERANCE
