@@ -60,9 +60,14 @@ def test_any_logger_of_a_plain_trainer_gets_the_logged_steps(configure, tmp_path
     trainer.fit(qvltrain.SFTModule(configure()), qvltrain.DataModule(configure()))
     with open(f"{logger.log_dir}/metrics.csv") as file:
         rows = [(int(row["step"]), float(row["loss"])) for row in csv.DictReader(file)]
-    assert rows == [(line["step"], line["loss"]) for line in metrics(tmp_path)]
-    assert [step for step, _ in rows] == [2, 4, 5]
+    assert len(metrics(tmp_path)) == 5
+    assert rows == [(step, metrics(tmp_path)[step - 1]["loss"]) for step in (2, 4, 5)]
     assert "weight_decay: 0.1" in (tmp_path / "own/version_0/hparams.yaml").read_text()
+
+
+def test_the_log_may_be_thinned_but_has_the_last_step(configure, tmp_path):
+    qvltrain.fit(configure(log_every_n_steps=2))
+    assert [line["step"] for line in metrics(tmp_path)] == [2, 3]
 
 
 def test_the_plot_draws_each_channel_whatever_its_name(tmp_path):

@@ -351,3 +351,12 @@ def test_any_cut_into_runs_reads_back_under_any_other(tmp_path):
     with pytest.raises(RunFault, match="would hold 999 weights"):
         store.save(tmp_path / "step-2", [Shard("a@b/c", 0, {"weight": values[1:]})], facts, Mesh())
     assert list(store.saved_steps(tmp_path)) == [1]
+
+
+def test_a_stray_lightning_checkpoint_is_not_loaded_under_slurm(configure, tmp_path, monkeypatch):
+    place = {"NTASKS": "1", "PROCID": "0", "LOCALID": "0", "NODEID": "0", "JOB_NAME": "train"}
+    for name, value in place.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    (tmp_path / "hpc_ckpt_1.ckpt").write_text("a pickle")
+    with pytest.raises(UserError, match=r"hpc_ckpt_1\.ckpt: under SLURM"):
+        qvltrain.fit(configure(tmp_path))

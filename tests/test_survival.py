@@ -21,7 +21,7 @@ from qvltrain.checkpoint.store import open_verified
 from qvltrain.parallel.mesh import Mesh
 from qvltrain.tasks.sft import SFTModule
 from tests.jobs import Job, assert_same_run, history, logged_steps, run, saved
-from tests.support import make_config, metrics, mixed_rows, weights, write_rows
+from tests.support import chat, make_config, metrics, mixed_rows, weights, write_rows
 
 
 @pytest.fixture(scope="module")
@@ -311,7 +311,7 @@ def test_two_runs_cannot_share_a_folder_at_once(configure, uninterrupted, tmp_pa
 
 def move_to_own_disk(folder, rank):
     run_folder.SECONDS_TO_BECOME_VISIBLE = 0.2
-    (folder / f"node-{rank}").mkdir()
+    (folder / f"node-{rank}").mkdir(exist_ok=True)
     os.chdir(folder / f"node-{rank}")
 
 
@@ -320,3 +320,12 @@ def test_nodes_that_share_no_disk_are_refused_before_the_first_step(configure, t
     with Job(configure("run"), 2, prepare=functools.partial(move_to_own_disk, tmp_path)) as job:
         assert job.wait() == [2, 2]
     assert "rank 1 does not see what rank 0 writes" in job.log() and "Model:" not in job.log()
+
+
+def test_nodes_with_different_copies_of_the_data_are_refused(configure, tmp_path):
+    for rank in range(2):
+        (tmp_path / f"node-{rank}").mkdir()
+        write_rows(tmp_path / f"node-{rank}/rows.jsonl", [chat("which node?", str(rank))] * 3)
+    config = configure(tmp_path / "run", rows="rows.jsonl")
+    statuses, log = run(config, 2, prepare=functools.partial(move_to_own_disk, tmp_path))
+    assert statuses == [2, 2] and "rank 1 reads other files than rank 0" in log and "rows.jsonl differs" in log

@@ -53,7 +53,7 @@ class Checkpointer(StepCallback):
             self.best = best if best and module.mesh.on_first(self.folder(best["step"]).exists) else None
         planned = resumed.manifest["total_steps"]
         if not module.data.remaining:
-            module.announce("The run is finished: it has %d steps of %d", module.step, module.total_steps)
+            module.announce("The run is finished, at step %d", module.step)
         elif planned != module.total_steps:
             message = "The run was planned for %d steps and now has %d; the learning rate follows the new length"
             module.announce(message, planned, module.total_steps, level=logging.WARNING)

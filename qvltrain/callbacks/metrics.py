@@ -55,15 +55,17 @@ class MetricsLog(StepCallback):
 
     def on_step_end(self, trainer: L.Trainer, module: Any, record: dict[str, Any]) -> None:
         notable = module.step == module.total_steps or any(key.startswith(("val/", "skipped")) for key in record)
-        if notable or module.step % trainer.log_every_n_steps == 0:  # type: ignore[attr-defined]
-            module.mesh.on_first(lambda: self._log(trainer, record))
+        if notable or module.step % module.config.trainer.log_every_n_steps == 0:
+            module.mesh.on_first(lambda: self._append(record))
+        # A plain Trainer has an interval of its own, which is for its loggers.
+        if trainer.is_global_zero and (notable or module.step % trainer.log_every_n_steps == 0):  # type: ignore[attr-defined]
+            values = {key: value for key, value in record.items() if value is not None and key != "step"}
+            for logger in trainer.loggers:
+                logger.log_metrics(values, module.step)
 
-    def _log(self, trainer: L.Trainer, record: dict[str, Any]) -> None:
+    def _append(self, record: dict[str, Any]) -> None:
         with writing(self.path), open(self.path, "a", encoding="utf-8") as file:
             file.write(json.dumps(record) + "\n")
-        values = {key: value for key, value in record.items() if value is not None and key != "step"}
-        for logger in trainer.loggers:
-            logger.log_metrics(values, record["step"])
 
     def on_fit_end(self, trainer: L.Trainer, module: Any) -> None:
         if trainer.is_global_zero and (records := read_records(self.path)):

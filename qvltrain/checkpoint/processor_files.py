@@ -20,7 +20,9 @@ def set_media_budgets(data: DataConfig, architecture: Architecture, folder: Path
     # Our default budget is nine times the checkpoints' own, and a run that sets no video key may have seen no video.
     video_keys = [field.name for field in dataclasses.fields(data) if field.name.startswith("video_")]
     if any(getattr(data, key) != getattr(DataConfig, key) for key in video_keys):
-        video = _size(data.video_min_tokens * area, data.video_total_tokens * area * FRAMES_PER_TOKEN)
+        # The processor's budget counts the pixels of all frames.
+        most = min(data.video_total_tokens * FRAMES_PER_TOKEN, data.video_max_tokens * data.video_max_frames)
+        video = _size(data.video_min_tokens * area, most * area)
         video |= {"cap_pixels_per_frame": True, "max_video_tokens": data.video_max_tokens, "fps": data.video_fps}
         video |= {"min_frames": data.video_min_frames, "max_frames": data.video_max_frames}
         _update(folder, "video_preprocessor_config.json", "video_processor", video)

@@ -131,6 +131,7 @@ class RunFolder:
 
     def checkpoint_to_load(self, mesh: Mesh, training: bool) -> Checkpoint | None:
         """As `resume` says. For validation it need only fit the model. Every rank must call this."""
+        self._require_same_run(mesh)
         if training and self.config.checkpoint.enabled and mesh.size > 1:
             self._require_shared(mesh)
         resume, checkpoint, damaged = self.config.resume, None, {}
@@ -183,6 +184,13 @@ class RunFolder:
                 discard(aside)
                 folder.rename(aside)
             log.warning("Moved %s to %s", folder, aside)
+
+    def _require_same_run(self, mesh: Mesh) -> None:
+        """Each node reads its own copy of the config, the data and the model."""
+        changes = mesh.gather(difference(mesh.on_first(lambda: self.identity), self.identity))
+        for rank, change in enumerate(changes):
+            if change:
+                raise UserError(f"rank {rank} reads other files than rank 0. Against those, {change}")
 
     def _require_shared(self, mesh: Mesh) -> None:
         """Found out at the first save, a node with a disk of its own would cost every step until then."""

@@ -130,7 +130,7 @@ def _check_warning(config: Config) -> None:
 
 
 def requeue_own_job(received: int) -> None:
-    """Inside a SLURM job that has saved after this signal, ask for it to run again where SLURM would not see to that."""
+    """In a SLURM job that has saved after this signal, ask to run again where SLURM would not see to that."""
     job = os.environ.get("SLURM_JOB_ID")
     if job is None:
         return
