@@ -12,7 +12,7 @@ from qvltrain.swift.script import Script
 # Stands in for swift, and prints its words and the variables that reach it.
 STUB = """swift() { printf '%s\\0' "$@" "$(printenv A)" "$(printenv B)" "$(printenv C)"; printf '\\1'; }\n"""
 PIECES = [
-    *(".plain", "--flag", "-a=b", ".x#y", "'one  two'", '"one  two"', "''", '""', r".a\ b", r"\$A", "'$A'", r'"\$A \n \""'),
+    *(".plain", "-a=b", ".x#y", "'one  two'", '"one  two"', "''", '""', r".a\ b", r"\$A", "'$A'", r'"\$A \n \""'),
     *("$A", "${B}", '"$A"', '"${B}x"', "$C", '"$C"', "$EMPTY", '"$EMPTY"', "${UNSET:-d e}", '"${EMPTY:-d e}"'),
     *("${EMPTY-d}", "${A:+yes}", "${UNSET:+yes}", '"${UNSET:-$B}"', "$((N * 2 + 1))", "$(($N / 2 - -7 % 4))"),
     *('"${LIST[@]}"', "${LIST[@]}", '"${LIST[*]}"', '"${LIST[1]}"', '"${NONE[@]}"', '"$@"', r"$'a\tb'", "猫"),

@@ -49,7 +49,9 @@ class Report:
         return len(self.steps) == self.config.trainer.max_steps and all(item.holds for item in self.differences)
 
     def _difference(self, name: str, tolerance: float | None) -> Difference:
-        pairs = [(self.swift[step].get(name), self.ours[step].get(name)) for step in self.steps]
+        # ms-swift logs a reward only at the first of the steps that share a rollout.
+        steps = self.steps[:: self.config.grpo.num_iterations] if name == "reward" else self.steps
+        pairs = [(self.swift[step].get(name), self.ours[step].get(name)) for step in steps]
         # A value that one side lacks, or that is not finite, is as far off as can be.
         gaps = [
             (math.inf, 1.0) if None in pair or not math.isfinite(sum(pair)) else (abs(pair[0] - pair[1]), abs(pair[0]))
