@@ -4,6 +4,7 @@ python -m benchmarks.precision --model WORK/2b --data WORK/data/sft.jsonl
 """
 
 import argparse
+import gc
 import json
 from pathlib import Path
 
@@ -31,6 +32,7 @@ def with_transformers(folder: Path, rows: list[dict], dtype: torch.dtype) -> dic
 
 
 def with_qvltrain(folder: Path, rows: list[dict], compiled: bool) -> dict[str, Tensor]:
+    gc.collect()
     engine = direct.build_engine(folder, DEVICE, torch.bfloat16, compile=compiled)
     batch = direct.pack(engine, direct.sequences_of(folder, rows))
     logits = direct.logits(engine, batch)

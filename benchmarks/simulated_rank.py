@@ -50,7 +50,7 @@ def simulate(config: qvltrain.Config, gpus: int) -> dict[str, Any]:
     module.engine, module.mesh, module.data, module.loss_scale = engine, mesh, data, LossScale(False)
     module.check_data(data)
     module.setup_task(training=True)
-    module.recompute = RecomputeChooser(config.model.recompute, Footprint(blueprint, 2), engine)
+    module.recompute = RecomputeChooser(config.model.recompute, Footprint(blueprint, 2, True, sequence), engine)
     module.recompute.start(size for number in range(STEPS) for size in data.train_steps.pass_sizes(number + 1))
     peak_gib(device)
     for number in range(STEPS):

@@ -2,7 +2,6 @@
 
 import itertools
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,15 +13,11 @@ class Segments:
     """Consecutive runs of tokens that attend only within themselves. Lengths stay on the host."""
 
     lengths: list[int]
-    _cache: dict[tuple, Any] = field(default_factory=dict, repr=False, compare=False)
+    _cache: dict[tuple, Tensor] = field(default_factory=dict, repr=False, compare=False)
 
     @property
     def longest(self) -> int:
         return max(self.lengths)
-
-    def part(self, lengths: list[int]) -> "Segments":
-        """Some of the segments, with tables that last for the pass."""
-        return self._cache.setdefault(tuple(lengths), Segments(lengths))
 
     def offsets(self, device: torch.device) -> Tensor:
         """int32 [segments + 1]"""

@@ -12,16 +12,24 @@ from torchao.float8.float8_utils import amax_to_scale, to_fp8_saturated
 from qvltrain_kernels.pointwise import compile_for_any_token_count
 
 
-def quantise(dtype: torch.dtype, axis: int, *parts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The parts joined along an axis and cast: row-major, its transpose row-major, and the scale."""
+def _quantise_blocks(dtype: torch.dtype, axis: int, rows: bool, columns: bool, *blocks: Tensor) -> tuple[Any, ...]:
+    parts = [block.flatten(0, 1) for block in blocks]
     scale = amax_to_scale(torch.stack([part.abs().amax(dim=1).amax() for part in parts]).amax(), dtype)
-    rows = torch.cat([to_fp8_saturated(part.float() * scale, dtype) for part in parts], axis)
-    return rows, rows.t().contiguous(), scale
+    cast = [to_fp8_saturated(part.float() * scale, dtype) for part in parts]
+    transposed = torch.cat([part.t().contiguous() for part in cast], 1 - axis) if columns else None
+    return torch.cat(cast, axis) if rows else None, transposed, scale
 
 
 @functools.cache
-def _quantiser(on_gpu: bool) -> Callable[..., tuple[Tensor, Tensor, Tensor]]:
-    return compile_for_any_token_count(quantise) if on_gpu else quantise
+def _quantiser(on_gpu: bool) -> Callable[..., tuple[Any, ...]]:
+    return compile_for_any_token_count(_quantise_blocks) if on_gpu else _quantise_blocks
+
+
+def _quantise(parts: Sequence[Tensor], dtype: torch.dtype, axis: int, rows: bool, columns: bool) -> tuple[Any, ...]:
+    """The parts joined along an axis and cast: row-major and its transpose row-major, if asked for; and the scale."""
+    # In blocks of 16 rows, so that the compiler knows the transpose's rows to be aligned for any token count.
+    blocks = [part.unflatten(0, (-1, 16)) for part in parts]
+    return _quantiser(parts[0].is_cuda)(dtype, axis, rows, columns, *blocks)
 
 
 def project_float8(x: Tensor, weights: Sequence[Tensor]) -> tuple[Tensor, ...]:
@@ -32,11 +40,10 @@ def project_float8(x: Tensor, weights: Sequence[Tensor]) -> tuple[Tensor, ...]:
 class _Project(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
-        cast = _quantiser(x.is_cuda)
-        rows, columns, scale = cast(torch.float8_e4m3fn, 0, x)
-        joined, _, weight_scale = cast(torch.float8_e4m3fn, 0, *weights)
+        rows, columns, scale = _quantise([x], torch.float8_e4m3fn, 0, True, any(ctx.needs_input_grad[1:]))
+        joined, _, weight_scale = _quantise(weights, torch.float8_e4m3fn, 0, True, False)
         ctx.weights, ctx.sizes = weights, [len(weight) for weight in weights]
-        ctx.save_for_backward(columns if any(ctx.needs_input_grad[1:]) else None, scale)
+        ctx.save_for_backward(columns, scale)
         return tuple(
             addmm_float8_unwrapped(rows, scale, weight.t(), weight_scale, x.dtype, use_fast_accum=True)
             for weight in joined.split(ctx.sizes)
@@ -45,9 +52,9 @@ class _Project(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         x_columns, x_scale = ctx.saved_tensors
-        cast, dtype = _quantiser(x_scale.is_cuda), grads[0].dtype
-        rows, columns, scale = cast(torch.float8_e5m2, 1, *grads)
-        _, weight_columns, weight_scale = cast(torch.float8_e4m3fn, 0, *ctx.weights)
+        dtype = grads[0].dtype
+        rows, columns, scale = _quantise(grads, torch.float8_e5m2, 1, True, x_columns is not None)
+        _, weight_columns, weight_scale = _quantise(ctx.weights, torch.float8_e4m3fn, 0, False, True)
         grad_x = addmm_float8_unwrapped(rows, scale, weight_columns.t(), weight_scale, dtype)
         if x_columns is None:
             return grad_x, *[None] * len(grads)

@@ -67,7 +67,7 @@ def compile_for_any_token_count(function: Callable[..., Any]) -> Callable[..., A
             # One inference graph then serves frozen towers, validation and recomputation alike.
             arguments = tuple(a.detach() if isinstance(a, Tensor) else a for a in arguments)
         for argument in arguments:
-            if isinstance(argument, Tensor) and argument.ndim == 2:
+            if isinstance(argument, Tensor) and argument.ndim > 1:
                 torch._dynamo.maybe_mark_dynamic(argument, 0)
         return graph(*arguments)
 

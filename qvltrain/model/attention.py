@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -41,21 +40,13 @@ def flash_attention(kernel: Any, query: Tensor, key: Tensor, value: Tensor, segm
 
 
 def attention_by_shape(query: Tensor, key: Tensor, value: Tensor, segments: Segments, causal: bool) -> Tensor:
-    """The fastest on Hopper without flash-attn 3: cuDNN for long causal rows, our Triton kernel for the rest."""
+    """For Hopper without flash-attn 3: cuDNN for a long causal row that runs alone, our Triton kernel for the rest."""
     from qvltrain_kernels.attention_triton import HEAD_SIZES, triton_attention
 
-    short = triton_attention if query.shape[2] in HEAD_SIZES else varlen_attention
-    if not causal or segments.longest < LONG_ROW:
-        return short(query, key, value, segments, causal)
-    runs: list[list[int]] = []
-    for long, run in itertools.groupby(segments.lengths, lambda length: length >= LONG_ROW):
-        lengths = list(run)
-        runs += [[length] for length in lengths] if long else [lengths]
-    parts = zip(runs, *(tensor.split([sum(run) for run in runs]) for tensor in (query, key, value)))
-    outputs = [
-        _long_row(q, k, v) if run[0] >= LONG_ROW else short(q, k, v, segments.part(run), True) for run, q, k, v in parts
-    ]
-    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+    if causal and len(segments.lengths) == 1 and segments.longest >= LONG_ROW:
+        return _long_row(query, key, value)
+    packed = triton_attention if query.shape[2] in HEAD_SIZES else varlen_attention
+    return packed(query, key, value, segments, causal)
 
 
 def _long_row(query: Tensor, key: Tensor, value: Tensor) -> Tensor:

@@ -37,9 +37,12 @@ class RecomputePlan:
 class Footprint:
     """Counts what the fused GPU path keeps for backward, and its largest temporaries."""
 
-    def __init__(self, blueprint: Blueprint, element_size: int, uses_logits: bool = True) -> None:
+    def __init__(
+        self, blueprint: Blueprint, element_size: int, uses_logits: bool = True, sequence_size: int = 1
+    ) -> None:
         self.text, self.vision = blueprint.architecture.text, blueprint.architecture.vision
         self.element_size, self.uses_logits = element_size, uses_logits
+        self.sequence_size, self.float8 = sequence_size, blueprint.config.fp8
         self.trained = blueprint.counts(trained_only=True)
         self.head_trains = self.trained["language"] > 0 and blueprint.adapter is None
         self.drops_out = blueprint.adapter is not None and blueprint.adapter.settings.dropout > 0
@@ -85,10 +88,17 @@ class Footprint:
         text = self.text
         queries, keys = text.heads * text.head_dim, text.kv_heads * text.head_dim
         attention = 2 * (queries + keys) + (queries + keys) * text.qk_norm
+        if self.sequence_size > 1:
+            # Attention keeps its output by heads, and the next projection the same by tokens.
+            attention += queries * (self.trained["language"] > 0)
         if self.drops_out:
             # A dropped copy and a byte mask for each adapter.
             share = 1 + 1 / self.element_size
             attention_inputs, mlp_inputs = share * (3 * text.hidden + queries), share * (2 * text.hidden + text.mlp)
+        elif self.float8 and self.trained["language"]:
+            # At every level; one byte each, but for adapters.
+            share = 1 / self.element_size if self.head_trains else 1
+            attention_inputs, mlp_inputs = share * (text.hidden + queries), share * (text.hidden + text.mlp)
         elif self.trained["language"] and level == Recompute.NONE:
             attention_inputs, mlp_inputs = text.hidden, text.hidden + text.mlp
         else:

@@ -69,7 +69,7 @@ def forecast(config: Config, blueprint: Blueprint, job: Job, cluster: Cluster) -
     arithmetic, sequence = Arithmetic(blueprint), config.parallel.sequence
     steps = [_passes(step, arithmetic, cluster.gpus // sequence, config.batch.micro_tokens) for step in job.steps]
 
-    footprint = Footprint(blueprint, element, uses_logits=config.task in ("sft", "grpo"))
+    footprint = Footprint(blueprint, element, config.task in ("sft", "grpo"), sequence)
     width = Collator(None, sequence_size=sequence).slice_width
     every = [one for step in steps for rank in step for one in rank]
     sizes = {PassSize(width(int(one["tokens"].sum())), int(one["patches"].sum()) // sequence) for one in every}

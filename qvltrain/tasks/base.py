@@ -204,7 +204,7 @@ class StepModule(L.LightningModule):
         trainer.should_stop = not self.data.remaining
         self.mesh.on_first(self.run_folder.describe)
         self.announce("Data: %d rows, %d steps", len(self.data.indexes[0]), self.total_steps)
-        footprint = Footprint(self.blueprint, self.engine.dtype.itemsize, self.uses_logits)
+        footprint = Footprint(self.blueprint, self.engine.dtype.itemsize, self.uses_logits, self.mesh.sequence_size)
         self.recompute = RecomputeChooser(self.config.model.recompute, footprint, self.engine)
         self.recompute.start(self.pass_sizes())
         self.peak_flops = peak_flops(self.engine.device, self.engine.dtype) * self.mesh.size
@@ -330,7 +330,8 @@ class StepModule(L.LightningModule):
         means = self._validation_tally.reduce(self.mesh.gather)[0] | self.finish_validation()
         self.validation_metrics = {f"val/{name}": value for name, value in means.items()}
         # For the user's callbacks. The values are the same on every rank already.
-        self.log_dict(self.validation_metrics, logger=False, sync_dist=True, reduce_fx="max")
+        alone = self.trainer.state.fn != "fit"  # In a run, loggers get them with the step's record.
+        self.log_dict(self.validation_metrics, logger=None if alone else False, sync_dist=True, reduce_fx="max")
 
     def on_validation_end(self) -> None:
         if self._open_record is not None:

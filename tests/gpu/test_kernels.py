@@ -40,16 +40,17 @@ def test_rope_past_two_to_the_31_elements(head_dim, normed):
 
 
 @pytest.mark.parametrize("attention", [varlen_attention, attention_by_shape, attention_reference])
-def test_attention_back_ends(attention):
+@pytest.mark.parametrize("lengths", [[300, 2077, 41, 500], [LONG_ROW + 77]])
+def test_attention_back_ends(attention, lengths):
     if attention is attention_by_shape and torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("for Hopper")
-    lengths = [300, LONG_ROW + 77, 41, 500]
     inputs = [random(sum(lengths), count, 128, dtype=torch.bfloat16) for count in (4, 2, 2)]
     assert_same_function(
         lambda *x: attention(*x, Segments(lengths), True), lambda *x: attended(*x, lengths, True), inputs
     )
-    changed = [torch.cat([torch.randn_like(x[:300]), x[300:]]) for x in inputs]
-    assert torch.equal(*(attention(*x, Segments(lengths), True)[300:] for x in (inputs, changed)))
+    first = lengths[0]
+    changed = [torch.cat([torch.randn_like(x[:first]), x[first:]]) for x in inputs]
+    assert torch.equal(*(attention(*x, Segments(lengths), True)[first:] for x in (inputs, changed)))
 
 
 @pytest.mark.parametrize("fused", [pointwise.compiled, pointwise.liger])
