@@ -1,6 +1,7 @@
 """`qvltrain check`: read all the data, report on it, and train nothing."""
 
 import logging
+import sys
 from pathlib import Path
 
 from qvltrain.check.page import render_page
@@ -20,20 +21,25 @@ def run_check(config: Config, html: str | Path | None = None) -> Report:
         log.setLevel(logging.INFO)
     survey = survey_data(config)
     report = build_report(survey)
-    print(_as_text(report))
+    _say(_as_text(report))
     path = Path(html or Path(config.output_dir) / "check.html").expanduser()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(render_page(survey, report), encoding="utf-8", errors="backslashreplace")
     except OSError as error:
         raise UserError(f"--html: cannot write {path}: {error.strerror}") from None
-    print(f"\nSample rows: {path}", flush=True)
+    _say(f"\nSample rows: {path}")
     if report.bad_rows and config.data.on_bad_row == "error":
         count = f"{len(report.bad_rows):,} bad row{'s' * (len(report.bad_rows) > 1)}"
         raise UserError(f"{count}; the first is {report.bad_rows[0]}. To leave them out, set data.on_bad_row=skip")
     if report.obstacles:
         raise UserError(report.obstacles[0])
     return report
+
+
+def _say(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def _as_text(report: Report) -> str:

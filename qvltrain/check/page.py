@@ -19,6 +19,7 @@ h3 { font-size: 1em; margin: 0 0 .4em; }
 .wide { grid-column: 1 / -1; }
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums; }
 th, td { text-align: right; padding: .1em .5em; border-bottom: 1px solid var(--line); }
+th, section:not(.wide) td + td { white-space: nowrap; }
 th { color: var(--faint); font-weight: normal; }
 th:first-child, td:first-child, .wide td { text-align: left; }
 .bar { width: 40%; } .bar div { background: #4b86d6; height: .8em; }

@@ -89,7 +89,7 @@ def _from_columns(fields: dict[str, Any], has_media: bool) -> tuple[list[Any], s
         if fields.get("output") is not None:
             fields["response"] = fields["output"]
     query = _only(fields, columns.QUERY)
-    if query is None and not has_media and (fields.get("text") is None or fields.keys() & set(columns.QUERY)):
+    if query is None and not _needs_no_query(fields, has_media):
         filled = ", ".join(str(name) for name, value in fields.items() if value not in (None, []))
         raise RowError(
             f"no messages and no query; the row has {filled or 'nothing'}. Other names can be mapped with data.columns"
@@ -112,6 +112,14 @@ def _from_columns(fields: dict[str, Any], has_media: bool) -> tuple[list[Any], s
         return [*messages, _message("assistant", first, "response")], None
     except RowError as error:
         return messages, str(error)
+
+
+def _needs_no_query(fields: dict[str, Any], has_media: bool) -> bool:
+    """Plain text and captions have none. Any other row has lost its query, or has it under a name we do not know."""
+    if fields.keys() & set(columns.QUERY):
+        return has_media
+    unknown = [value for name, value in fields.items() if name not in columns.KNOWN and isinstance(value, str)]
+    return fields.get("text") is not None or (has_media and not any(" " in value.strip() for value in unknown))
 
 
 def _message(role: str, text: Any, column: str) -> dict[str, str]:

@@ -7,7 +7,7 @@ import json
 import os
 import uuid
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -48,7 +48,6 @@ class Index:
     sequences: np.ndarray  # of SEQUENCE, row after row
     channels: list[str | None]
     skipped: list[BadRow]
-    caches: list[Path] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.starts = np.concatenate([[0], np.cumsum(self.rows["sequences"])])
@@ -89,11 +88,6 @@ class Index:
     def subset(self, rows: np.ndarray) -> "Index":
         sequences = _runs(self.sequences, self.starts[rows], self.rows["sequences"][rows])
         return dataclasses.replace(self, rows=self.rows[rows], sequences=sequences)
-
-    def forget(self) -> None:
-        """Drop the cached copy, which a row has shown to be stale."""
-        for path in self.caches:
-            path.unlink(missing_ok=True)
 
 
 def load_indexes(encoder: RowEncoder, survey: bool = False) -> tuple[Index, Index]:
@@ -228,8 +222,7 @@ def _gather(ledgers: Sequence[Ledger], selection: Selection) -> Index:
         rows.append(part)
         sequences.append(_runs(ledger.sequences, findings["first"], findings["sequences"]))
         skipped += _bad_rows(ledger, numbers)
-    caches = [ledger.path for ledger in ledgers]
-    index = Index(files, np.concatenate(rows), np.concatenate(sequences), list(channels), skipped, caches)
+    index = Index(files, np.concatenate(rows), np.concatenate(sequences), list(channels), skipped)
     order = np.arange(len(index)) if selection.order is None else selection.order
     return index.subset(order[index.rows["sequences"][order] != BAD])
 
