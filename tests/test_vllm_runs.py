@@ -39,17 +39,20 @@ def prompts(tmp_path_factory):
     return write_rows(folder / "prompts.jsonl", picture_rows(folder) * 4)
 
 
-def test_the_32b_config_runs_and_resumes_at_tiny_size(untied_model, prompts, tmp_path):
+def test_the_32b_config_runs_resumes_and_passes_its_check_at_tiny_size(untied_model, prompts, tmp_path):
     """It resumes with an engine on each rank, under FSDP with sequence parallelism."""
     run = tmp_path / "run"
-    first = run_cli(
-        "fit", "--config", "grpo-32b-colocate", *tiny_32b(untied_model, prompts, run, "trainer.max_steps=3")
-    )
+    overrides = tiny_32b(untied_model, prompts, run)
+    first = run_cli("fit", "--config", "grpo-32b-colocate", *overrides, "trainer.max_steps=3")
     assert first.returncode == 0 and "Traceback" not in first.stderr, first.stderr[-6000:]
-    changes = ["trainer.max_steps=5", "grpo.rollout.tensor_parallel=1", "parallel={strategy: fsdp, sequence: 2}"]
-    resumed = launch(tmp_path, 2, {"resumed": (fit_32b, tiny_32b(untied_model, prompts, run, *changes))})
-    assert resumed["resumed"] == [5, 5]
-    assert "Resuming from" in resumed.log()
+    assert "zero3 on 2 devices" in first.stderr and "vllm engine" in first.stderr
+
+    changes = ["trainer.max_steps=5", "parallel={strategy: fsdp, sequence: 2}"]
+    changes += ["grpo.rollout={tensor_parallel: 1, max_model_len: null}"]
+    half = qvltrain.load_config("grpo-32b-colocate", [*overrides, "trainer.precision=bf16-mixed"])
+    later = launch(tmp_path, 2, {"resumed": (fit_32b, overrides + changes), "checked": (run_rollout_check, half)})
+    assert later["resumed"] == [5, 5] and "Resuming from" in later.log()
+    assert later["checked"] == [None, None] and "Passed: in 3 rollouts" in later.log()
 
     records = metrics(run)
     assert [record["step"] for record in records] == [1, 2, 3, 4, 5]

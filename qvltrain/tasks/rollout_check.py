@@ -37,7 +37,9 @@ def run_rollout_check(config: Config) -> None:
         if hasattr(check, "engine") and check.mesh.rank == 0:
             shutil.rmtree(check.run_folder.path, ignore_errors=True)
     if check.mesh.rank == 0:
-        print(f"Passed: in {steps} rollouts, the {check.engine_name} engine sampled from the current policy.")
+        print(
+            f"Passed: in {steps} rollouts, the {check.engine_name} engine sampled from the current policy.", flush=True
+        )
 
 
 def random_reward(completions: list[str]) -> list[float]:
@@ -72,13 +74,14 @@ class RolloutCheck(GRPOModule):
     def _gap(self, passes: Passes) -> float:
         """Mean absolute, between the engine's log-probabilities and the policy's as it is now, without dropout."""
         total = count = 0.0
+        training = self.model.training
         self.model.eval()
         for batch in (batch.to(self.engine.device) for batch in passes.batches):
             log_probs = self.engine.forward(batch, functools.partial(self._log_probs, batch))
             sampled = batch.targets.values.get("sampled", log_probs)
             gaps = (log_probs - sampled)[~sampled.isnan()].abs()
             total, count = total + gaps.sum().item(), count + len(gaps)
-        self.model.train()
+        self.model.train(training)
         totals, counts = zip(*self.mesh.gather((total, count)))
         return sum(totals) / max(1, sum(counts))
 
