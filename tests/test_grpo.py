@@ -13,6 +13,7 @@ import torch
 import qvltrain
 from qvltrain.errors import UserError
 from qvltrain.model.source import hub_name
+from qvltrain.model.vision import VisionModel
 from qvltrain.rollout.builtin import BuiltinEngine
 from qvltrain.rollout.engine import EngineUnavailable
 from qvltrain.rollout.generate import Generator
@@ -214,21 +215,31 @@ def test_dynamic_sampling_replaces_flat_groups_and_keeps_them_when_nothing_else_
     assert (line["resampled_groups"], line["flat_groups"], line["grad_norm"]) == (0, 1, 0)
 
 
-@pytest.mark.parametrize(("freeze", "micro_tokens", "times"), [(["vision", "aligner"], 100, 1), ([], 16384, 4)])
-def test_a_groups_pictures_pass_the_tower_once(tiny_model, tmp_path, freeze, micro_tokens, times):
+@pytest.mark.parametrize(
+    ("strategy", "freeze", "micro_tokens", "times"),
+    [("ddp", ["vision", "aligner"], 100, 1), ("fsdp", ["vision", "aligner"], 200, 1), ("ddp", [], 16384, 4)],
+)
+def test_a_groups_pictures_pass_the_tower_once(
+    tiny_model, tmp_path, monkeypatch, strategy, freeze, micro_tokens, times
+):
     """A frozen tower runs once in all, however many passes; a trained one in the prefill, reference and each update."""
     rows = [chat("<image>" + "long " * 10, images=[write_picture(tmp_path / f"{n}.png", 64, 96, n)]) for n in range(3)]
-    patches = []
+    encoded, forward = [], VisionModel.forward
 
-    class Counting(L.Callback):
-        def on_train_start(self, trainer, module):
-            for engine in (module.engine, module.reference):
-                engine.model.visual.register_forward_pre_hook(lambda _, given: patches.append(len(given[0].patches)))
+    def counting(tower, pictures, context):
+        encoded.extend(pictures.segments.lengths)
+        return forward(tower, pictures, context)
 
-    sections = {"model": {"freeze": freeze}, "batch": {"micro_tokens": micro_tokens}}
+    monkeypatch.setattr(VisionModel, "forward", counting)
+    sections = {
+        "model": {"freeze": freeze},
+        "batch": {"micro_tokens": micro_tokens},
+        "parallel": {"strategy": strategy},
+    }
     grpo, data = {"beta": 0.1, "num_iterations": 2}, write_rows(tmp_path / "rows.jsonl", rows)
-    qvltrain.fit(grpo_config(tiny_model, data, tmp_path / "run", grpo, **sections), callbacks=[Counting()])
-    assert sum(patches) == times * 3 * 4 * 6
+    qvltrain.fit(grpo_config(tiny_model, data, tmp_path / "run", grpo, **sections))
+    # Sharding engines also run the tower on one token's 4 patches in each pass.
+    assert [patches for patches in encoded if patches != 4] == [4 * 6] * 3 * times
     assert metrics(tmp_path / "run")[0]["rollout/logprob_gap"] < 1e-5
 
 

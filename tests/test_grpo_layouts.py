@@ -77,7 +77,7 @@ def assert_same_run(output, expected):
         for key in COMPARED:
             assert line.get(key, -1) == pytest.approx(reference.get(key, -1), rel=1e-4, abs=1e-6), (key, line["step"])
     assert read_jsonl(output / "completions.jsonl") == read_jsonl(expected / "completions.jsonl")
-    assert_close_tensors(weights(output / "final"), weights(expected / "final"), 1e-4)
+    assert_close_tensors(weights(output / "final"), weights(expected / "final"), 1e-5)
 
 
 @pytest.mark.parametrize("layout", QUICK + [pytest.param(layout, marks=pytest.mark.slow) for layout in OTHERS], ids=str)

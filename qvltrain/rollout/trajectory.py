@@ -61,7 +61,7 @@ class Trajectory:
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Trajectory":
-        return cls(**values | {"parts": [_sequence_from_json(part) for part in values["parts"]]})
+        return dataclasses.replace(cls(**values), parts=[_sequence_from_json(part) for part in values["parts"]])
 
 
 def joined(first: TokenSequence, second: TokenSequence) -> TokenSequence:

@@ -152,8 +152,8 @@ class GRPOModule(StepModule):
     def prepare_step(self, step: Step) -> Step:
         self._open_rollouts().seconds.clear()
         self.counts: dict[str, float] = {}
-        if self.passes is None and self._tower_is_fixed():
-            self.picture_cache = PictureCache(self.blueprint.architecture.vision.merge**2, self.engine.sharded)
+        if self.passes is None:
+            self.picture_cache = self._new_picture_cache()
         self._use_picture_cache(self.picture_cache)
         groups = None
         if self.steps.starts_batch(step.number):
@@ -230,10 +230,13 @@ class GRPOModule(StepModule):
 
     # Training.
 
-    def _tower_is_fixed(self) -> bool:
-        """Whether a picture has the same features in every pass, the reference's included."""
+    def _new_picture_cache(self) -> PictureCache | None:
+        """Only where a picture has the same features in every pass, the reference's included."""
+        vision = self.blueprint.architecture.vision
         varying = [*self.blueprint.trained, *filter(is_adapter_weight, self.blueprint.shapes)]
-        return self.model.visual is not None and all(part_of(name) == "language" for name in varying)
+        if vision is None or any(part_of(name) != "language" for name in varying):
+            return None
+        return PictureCache(vision.merge**2, always_encode=self.engine.sharded)
 
     def _use_picture_cache(self, cache: PictureCache | None) -> None:
         for engine in filter(None, (self.engine, self.reference)):
