@@ -59,11 +59,11 @@ def check_colocated(config: Config, longest_prompt: int) -> None:
             f"{longest_prompt} tokens; raise it, or lower data.max_length"
         )
     architecture = Source(config.model.path).architecture
-    for tower in filter(None, (architecture.text, architecture.vision)):
-        if tower.heads % rollout.tensor_parallel:
+    for heads in (architecture.text.heads, (architecture.vision or architecture.text).heads):
+        if heads % rollout.tensor_parallel:
             raise UserError(
                 f"grpo.rollout.tensor_parallel: {rollout.tensor_parallel} does not divide "
-                f"the model's {tower.heads} attention heads"
+                f"the model's {heads} attention heads"
             )
     if isinstance(trainer.devices, int) and trainer.devices > 0:
         check_ranks(config, trainer.devices * trainer.num_nodes)

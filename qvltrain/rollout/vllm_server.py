@@ -189,7 +189,7 @@ class ServerEngine(RolloutEngine):
 
 def _write_checkpoint(folder: Path, buckets: Iterator[dict[str, Tensor]]) -> None:
     folder.mkdir(parents=True)
-    files = {}
+    files: dict[str, str] = {}
     for number, bucket in enumerate(buckets):
         file = f"bucket-{number:05}.safetensors"
         write_tensors(folder / file, {name: (t.dtype, tuple(t.shape)) for name, t in bucket.items()}, bucket.values())

@@ -109,7 +109,8 @@ class RolloutCheck(GRPOModule):
 
 def _throw_away_run(config: Config) -> Config:
     adapted = config.model.lora is not None or config.model.adapter is not None
-    values = to_dict(config) | {"output_dir": str(Path(config.output_dir, "rollout-check")), "resume": "auto"}
+    values = to_dict(config)
+    values |= {"output_dir": str(Path(config.output_dir, "rollout-check")), "resume": "auto"}
     values["data"] |= {"val": [], "val_ratio": 0.0}
     values["batch"] |= {"rows": min(PROMPTS, config.batch.rows or PROMPTS), "tokens": None}
     values["optim"] = {"lr": LORA_RATE if adapted else FULL_RATE, "schedule": "constant"}
