@@ -43,7 +43,7 @@ class Results:
         return (self.folder / f"rank-{rank}.log").read_text()[-20_000:]
 
 
-def launch(folder, ranks, cases, nodes=1, timeout=800, environment=lambda rank: {}):
+def launch(folder, ranks, cases, nodes=1, timeout=850, environment=lambda rank: {}):
     """A fault ends the launch, and fails the cases after it; a UserError or RunFault on all ranks does not."""
     folder = Path(folder) / f"launch-{time.monotonic_ns()}"
     folder.mkdir(parents=True)

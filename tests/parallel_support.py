@@ -85,4 +85,5 @@ class UnevenJob:
 
 
 def _numbers(line):
-    return {key: value for key, value in line.items() if "loss" in key or key in ("grad_norm", "tokens", "skipped")}
+    keys = [key for key in line if "loss" in key or key in ("grad_norm", "tokens", "skipped")]
+    return {key: line[key] for key in keys if line[key] is not None}

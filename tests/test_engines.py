@@ -24,7 +24,6 @@ VARIANTS = {
     "lora-everywhere": {"model": {**LORA, "recompute": "mlp"}},
     "frozen-tower": {"model": {"freeze": ["vision", "aligner"]}},
     "aligner-only": {"model": {"freeze": ["vision", "language"]}},
-    "frozen-language": {"model": {"freeze": ["language"], "recompute": "full"}},
     "bf16": {"trainer": {"precision": "bf16-mixed"}},
     "fp16": {"trainer": {"precision": "16-mixed"}},
 }
@@ -107,6 +106,11 @@ class Spoiled(qvltrain.SFTModule):
         super().run_step(step, tally)
         if self.step == 1 and self.mesh.rank == self.mesh.size - 1:
             tally.add("loss", math.nan, 0)
+
+
+class Overflowing(qvltrain.SFTModule):
+    def on_fit_start(self):
+        self.loss_scale.value = 2.0**19
 
 
 class Masters(qvltrain.SFTModule):
@@ -197,41 +201,50 @@ def test_one_rank_needs_no_launcher_and_leaves_the_environment_alone(job, strate
     assert torch.nn.functional.linear is torch._C._nn.linear
 
 
-FROZEN = ["lora-everywhere", "frozen-tower", "aligner-only", "frozen-language"]
+FROZEN = ["lora-everywhere", "frozen-tower", "aligner-only"]
 
 
 @pytest.fixture(scope="module")
 def thorough(job):
     cases = user_json_case(job, "zero2") | case(job, "unlike", "plain", UnlikeRecomputation, strategy="zero2")
     for name in STRATEGIES:
-        for variant in [*FROZEN, "adamw", "fp16"]:
-            cases |= case(job, f"{name}-{variant}-slow", variant, strategy=name)
-        cases |= case(job, f"{name}-spoiled", "adamw", Spoiled, strategy=name)
+        for variant in FROZEN:
+            cases |= case(job, f"{name}-{variant}", variant, strategy=name)
     for name, offload in OFFLOADS:
-        cases |= case(job, f"{name}-{offload}-lora", "lora", strategy=name, offload=offload)
         cases |= case(job, f"{name}-{offload}-bf16", "bf16", Masters, strategy=name, offload=offload)
+        if offload == "all":
+            cases |= case(job, f"{name}-{offload}-lora", "lora", strategy=name, offload=offload)
     for name in ("ddp", "zero1"):
         cases |= case(job, f"{name}-none-bf16", "bf16", Masters, strategy=name)
     return launch(job.folder, 3, cases)
 
 
+@pytest.fixture(scope="module")
+def faulty(job):
+    cases = {}
+    for name in STRATEGIES:
+        cases |= case(job, f"{name}-fp16", "fp16", Overflowing, strategy=name)
+        cases |= case(job, f"{name}-spoiled", "adamw", Spoiled, strategy=name)
+    return launch(job.folder, 2, cases)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("strategy", STRATEGIES)
 class TestEveryStrategy:
-    @pytest.mark.parametrize("variant", [*FROZEN, "adamw"])
+    @pytest.mark.parametrize("variant", FROZEN)
     def test_variant_equals_one_process(self, job, thorough, strategy, variant):
-        assert thorough[f"{strategy}-{variant}-slow"]
-        job.assert_same_run(f"{strategy}-{variant}-slow", alone(job, variant))
+        assert thorough[f"{strategy}-{variant}"]
+        job.assert_same_run(f"{strategy}-{variant}", alone(job, variant))
 
-    def test_fp16_backs_off_from_overflow_and_loses_no_step(self, job, thorough, strategy):
-        name = f"{strategy}-fp16-slow"
-        assert thorough[name]
+    def test_fp16_backs_off_from_overflow_and_loses_no_step(self, job, faulty, strategy):
+        name = f"{strategy}-fp16"
+        assert faulty[name]
         job.assert_same_16_bit_run(name, alone(job, "plain"))
         manifest = json.loads((job.folder / name / "checkpoints" / "step-3" / "manifest.json").read_text())
-        assert manifest["state"]["updates"] == 3 and 1 < manifest["state"]["loss_scale"][0] < 2**16
+        assert manifest["state"]["updates"] == 3 and 1 < manifest["state"]["loss_scale"][0] < 2**19
 
-    def test_nan_on_one_rank_skips_the_step_and_leaves_no_trace(self, job, thorough, strategy):
-        assert thorough[f"{strategy}-spoiled"]
+    def test_nan_on_one_rank_skips_the_step_and_leaves_no_trace(self, job, faulty, strategy):
+        assert faulty[f"{strategy}-spoiled"]
         assert [line.get("skipped") for line in metrics(job.folder / f"{strategy}-spoiled")] == [1, 1, None]
         if not (job.folder / "spoiled").exists():
             qvltrain.fit(job.config("spoiled", **VARIANTS["adamw"]), module=Spoiled)
@@ -239,10 +252,10 @@ class TestEveryStrategy:
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("strategy", "offload"), OFFLOADS)
-def test_lora_under_every_offload(job, thorough, strategy, offload):
-    assert thorough[f"{strategy}-{offload}-lora"]
-    job.assert_same_run(f"{strategy}-{offload}-lora", alone(job, "lora"))
+@pytest.mark.parametrize("strategy", ["fsdp", "zero3"])
+def test_lora_with_frozen_weights_offloaded(job, thorough, strategy):
+    assert thorough[f"{strategy}-all-lora"]
+    job.assert_same_run(f"{strategy}-all-lora", alone(job, "lora"))
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ from tests.support import ROOT, metrics, run_cli
 SCRIPT = ROOT / "tests" / "plain_script.py"
 # Run with `python -c`: like a notebook's cells, it is in no file that another rank could run.
 NOTEBOOK = """
-import json, sys, torch, qvltrain
+import json, sys, torch, qvltrain, lightning as L
 
 class FromTheNotebook(qvltrain.SFTModule):
     def on_fit_end(self):
@@ -21,9 +21,12 @@ class FromTheNotebook(qvltrain.SFTModule):
 
 torch.set_num_threads(2)
 torch.ones(2000, 2000).exp().sum()
-forked, failing, spawned = sys.argv[1:]
+forked, plain, failing, spawned = sys.argv[1:]
 print("steps", qvltrain.fit(forked, module=FromTheNotebook).steps)
 print("validated", json.dumps(qvltrain.validate(forked)))
+settings = {"accelerator": "cpu", "devices": 2, "max_steps": 3, "log_every_n_steps": 1, "logger": False}
+trainer = L.Trainer(strategy="ddp_notebook", enable_progress_bar=False, **settings)
+trainer.fit(qvltrain.SFTModule(plain), qvltrain.DataModule(plain))
 try:
     qvltrain.fit(failing)
 except qvltrain.UserError as error:
@@ -97,11 +100,12 @@ def test_torchrun(job):
 def test_notebook(job):
     forked = config_file(job, "forked", parallel={"strategy": "fsdp", "sequence": 2})
     failing = config_file(job, "failing", checkpoint={"monitor": "val/nothing"})
-    process = python("-c", NOTEBOOK, forked, failing, config_file(job, "spawned"))
+    plain = config_file(job, "plain", parallel={"strategy": "fsdp", "timeout": 500})
+    process = python("-c", NOTEBOOK, forked, plain, failing, config_file(job, "spawned"))
     assert_clean_exit(process)
     assert process.stdout.count("steps 3") == process.stdout.count("finished on rank") == 2
     assert "caught checkpoint.monitor" in process.stdout
     validated = json.loads(process.stdout.partition("validated ")[2].splitlines()[0])
     assert validated["val/loss"] == pytest.approx(metrics(job.folder / "alone")[-1]["val/loss"], rel=1e-5)
-    job.assert_same_run("forked", "alone")
-    job.assert_same_run("spawned", "alone")
+    for name in ("forked", "plain", "spawned"):
+        job.assert_same_run(name, "alone")

@@ -13,10 +13,10 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from qvltrain.config.schema import OptimConfig
 from qvltrain.model.blueprint import Blueprint
 from qvltrain.model.source import ReadWeight
-from qvltrain.parallel.engine import Shard, clip_factor, parameter_groups
+from qvltrain.parallel.engine import WEIGHT, Shard, clip_factor, parameter_groups
 from qvltrain.parallel.mesh import Mesh
 from qvltrain.parallel.optimizer import MasterOptimizer
-from qvltrain.parallel.partitioned import PartitionedEngine, Piece
+from qvltrain.parallel.partitioned import PartitionedEngine, Piece, return_freed_weights
 from qvltrain.parallel.sizing import Layout, state_memory
 
 
@@ -31,6 +31,7 @@ class FSDPEngine(PartitionedEngine):
         self.replica, self.shard_rank = divmod(mesh.rank, layout.shard_devices)
 
     def setup(self, blueprint: Blueprint, read: ReadWeight, optim: OptimConfig | None) -> None:
+        return_freed_weights(self.device)
         self.blueprint, self.model = blueprint, blueprint.build()
         for value in self.model.parameters():
             if optim is None or not value.requires_grad:
@@ -82,7 +83,7 @@ class FSDPEngine(PartitionedEngine):
         assert optimizer is not None
         # A forward pass without a backward leaves the root gathered, and so about to be stale.
         self.root.reshard()
-        grads = {name: _local(self.parameters[name].grad) for name in self.state}
+        grads = {name: self._gradient(name) for name in self.state}
         squares = self.mesh.gather(_sum_of_squares(list(grads.values())))
         norm = math.sqrt(sum(squares[: self.layout.shard_devices])) / loss_scale
         if healthy and math.isfinite(norm):
@@ -93,6 +94,10 @@ class FSDPEngine(PartitionedEngine):
                     optimizer.apply(group, self.state[name], grads[name])
         optimizer.zero_grad()
         return norm
+
+    def _gradient(self, name: str) -> Tensor:
+        grad = self.parameters[name].grad
+        return torch.zeros_like(self.state[name][WEIGHT]) if grad is None else _local(grad)
 
     def shards(self) -> Iterator[Shard]:
         replicas = self.mesh.size // self.layout.shard_devices

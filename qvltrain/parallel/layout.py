@@ -1,7 +1,9 @@
 """From the `parallel` section and the devices at hand to a layout, and from that to an engine."""
 
+import contextlib
 import importlib.util
 import os
+import sys
 
 import torch
 
@@ -55,7 +57,9 @@ def engine_for(
         from qvltrain.parallel.fsdp import FSDPEngine
 
         return FSDPEngine(mesh, device, dtype, layout)
-    from qvltrain.parallel.zero import Zero3Engine, ZeroEngine
+    # DeepSpeed binds its log to standard output on import, and that stream is for results.
+    with contextlib.redirect_stdout(sys.stderr):
+        from qvltrain.parallel.zero import Zero3Engine, ZeroEngine
 
     kind = Zero3Engine if layout.strategy == "zero3" else ZeroEngine
     return kind(mesh, device, dtype, layout, zero_settings(config, blueprint, layout, dtype))

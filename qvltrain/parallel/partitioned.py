@@ -1,7 +1,9 @@
 """What FSDP2 and ZeRO-3 have in common: each rank holds one equal piece of every flattened weight."""
 
 import contextlib
+import ctypes
 import math
+import platform
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -72,3 +74,11 @@ class PartitionedEngine(Engine):
             piece = self.piece(name)
             fill(piece.values, read, name, piece.start)
             self.local_count += len(piece.values)
+
+
+def return_freed_weights(device: torch.device) -> None:
+    """On a CPU, have glibc hand large blocks back. It would keep each gathered weight's, and so the whole model's."""
+    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**20)
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**25)

@@ -18,9 +18,10 @@ from lightning.pytorch.strategies import (
     SingleDeviceStrategy,
     Strategy,
 )
+from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 
 from qvltrain.config import Config
-from qvltrain.config.parallel import OFFLOADS
+from qvltrain.config.parallel import OFFLOADS, ParallelConfig
 from qvltrain.errors import UserError, suggestion
 from qvltrain.model.blueprint import Blueprint
 from qvltrain.parallel.engine import Engine
@@ -140,7 +141,7 @@ def create_mesh(strategy: Strategy, config: Config) -> Mesh:
     if isinstance(strategy, SequenceParallelStrategy):
         _write_arguments(strategy, config)
     elif type(strategy) is DDPStrategy:
-        _take_over(strategy)
+        _take_over(strategy, config)
     elif not isinstance(strategy, SingleDeviceStrategy):
         raise UserError(f"{type(strategy).__name__} is not supported; use qvltrain.SequenceParallelStrategy")
     module: Any = strategy.lightning_module
@@ -182,9 +183,14 @@ def _write_arguments(strategy: SequenceParallelStrategy, config: Config) -> None
         config.parallel = dataclasses.replace(config.parallel, **{key: argument})
 
 
-def _take_over(plain: DDPStrategy) -> None:
+def _take_over(plain: DDPStrategy, config: Config) -> None:
     """It has started the ranks, and would go on to wrap the module in DistributedDataParallel."""
     ours = ReplicatedStrategy()
     vars(ours).update(vars(plain))
     module: Any = plain.lightning_module
     module.trainer._accelerator_connector.strategy = ours
+    if config.parallel.timeout != ParallelConfig().timeout:
+        dist.group.WORLD.set_timeout(timedelta(seconds=config.parallel.timeout))  # type: ignore[union-attr]
+    if isinstance(plain.launcher, _MultiProcessingLauncher):
+        # It would send the weights through a file to its own process, where no model is built.
+        module.register_state_dict_post_hook(lambda _, state, *__: state.clear())

@@ -24,7 +24,7 @@ from qvltrain.model.source import ReadWeight, fill
 from qvltrain.parallel.engine import WEIGHT, Engine, Shard, load_whole, materialise, parameter_groups
 from qvltrain.parallel.mesh import Mesh
 from qvltrain.parallel.optimizer import MasterOptimizer
-from qvltrain.parallel.partitioned import PartitionedEngine, Piece
+from qvltrain.parallel.partitioned import PartitionedEngine, Piece, return_freed_weights
 from qvltrain.parallel.sizing import Layout, state_memory
 
 
@@ -137,6 +137,7 @@ class ZeroEngine(Engine):
 class Zero3Engine(PartitionedEngine, ZeroEngine):
     def _load(self, read: ReadWeight) -> None:
         """Partition one empty parameter at a time. `zero.Init` is never entered, so it patches nothing."""
+        return_freed_weights(self.device)
         first, *others = self.parameters.values()
         self._allocate(first)
         deepspeed.zero.Init(nn.ParameterList([first]), config_dict_or_path=self.settings)

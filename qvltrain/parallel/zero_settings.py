@@ -35,6 +35,7 @@ UNSUPPORTED = (
     *("zero_quantized_weights", "zero_quantized_nontrainable_weights", "zero_quantized_gradients"),
     *("stage3_module_granularity_threshold", "module_granularity_threshold"),
 )
+OFFLOADED = {"none": (), "optimizer": ("offload_optimizer",), "all": ("offload_optimizer", "offload_param")}
 # What DeepSpeed's examples put under fp16, and what the step loop's own scaling amounts to.
 LOSS_SCALING = {"loss_scale": 0, "loss_scale_window": 1000, "initial_scale_power": 16, "min_loss_scale": 1}
 
@@ -56,13 +57,14 @@ def read_user_settings(parallel: ParallelConfig) -> dict[str, Any]:
         if key in OURS:
             raise _refusal(parallel, key, f'is decided by {OURS[key]}; remove it or write "auto"')
         if key not in THEIRS + SHARED:
-            raise _refusal(parallel, key, f"is not supported.{suggestion(key, THEIRS + SHARED)}".rstrip("."))
+            raise _refusal(parallel, key, f"is not supported.{suggestion(key, THEIRS + SHARED)}")
     zero = settings.get("zero_optimization", {})
-    for key in [key for key in UNSUPPORTED if zero.get(key)] + ["compute_grad_norm"] * (
-        not zero.get("compute_grad_norm", True)
-    ):
-        raise _refusal(parallel, f"zero_optimization.{key}", "is not supported")
-    for key in ("offload_optimizer", "offload_param"):
+    for key in UNSUPPORTED:
+        if zero.get(key):
+            raise _refusal(parallel, f"zero_optimization.{key}", "is not supported")
+    if not zero.get("compute_grad_norm", True):
+        raise _refusal(parallel, "zero_optimization.compute_grad_norm", "must stay on: every step logs the norm")
+    for key in OFFLOADED["all"]:
         offload = zero.get(key, {})
         if offload.get("device", "none") not in ("none", "cpu") or offload.get("ratio", 1) != 1:
             raise _refusal(parallel, f"zero_optimization.{key}", "must offload all to the CPU, or nothing")
@@ -81,19 +83,15 @@ def requested_zero(parallel: ParallelConfig) -> tuple[str, str]:
         )
     if parallel.strategy not in ("auto", strategy):
         raise _refusal(parallel, "zero_optimization.stage", f"conflicts with parallel.strategy: {parallel.strategy}")
-    optimizer, weights = (zero.get(key, {}).get("device") for key in ("offload_optimizer", "offload_param"))
+    optimizer, weights = (zero.get(key, {}).get("device") for key in OFFLOADED["all"])
     offload = "all" if weights == "cpu" else "optimizer" if optimizer == "cpu" else parallel.offload
-    wanted = ("cpu" if offload != "none" else "none", "cpu" if offload == "all" else "none")
     if offload == "all" and strategy != "zero3":
         raise _refusal(parallel, "zero_optimization.stage", "must be 3 to offload the weights")
-    if parallel.offload not in ("none", offload) or any(
-        given not in (None, device) for given, device in zip((optimizer, weights), wanted)
-    ):
-        raise _refusal(parallel, "zero_optimization.offload_optimizer and offload_param", _OFFLOAD_CONFLICT)
+    kept = [key for key in OFFLOADED[offload] if zero.get(key, {}).get("device") == "none"]
+    if kept or parallel.offload not in ("none", offload):
+        reason = f"conflicts with parallel.offload: {parallel.offload}, or keeps the optimiser but not the weights"
+        raise _refusal(parallel, "the offload", reason)
     return strategy, offload
-
-
-_OFFLOAD_CONFLICT = "must match parallel.offload: none, the optimiser alone, or both"
 
 
 def zero_settings(config: Config, blueprint: Blueprint, layout: Layout, dtype: torch.dtype) -> dict[str, Any]:
@@ -111,8 +109,7 @@ def zero_settings(config: Config, blueprint: Blueprint, layout: Layout, dtype: t
             # True replaces torch.nn.functional.linear for the whole process.
             "memory_efficient_linear": False,
         }
-    offloaded = {"none": (), "optimizer": ("offload_optimizer",), "all": ("offload_optimizer", "offload_param")}
-    for key in offloaded[layout.offload]:
+    for key in OFFLOADED[layout.offload]:
         zero[key] = {"device": "cpu", "pin_memory": True}
     settings = {
         # The step loop sizes the passes and marks the last one.
@@ -152,7 +149,7 @@ def _require_mappings(settings: Any, parallel: ParallelConfig) -> None:
     sections = [
         (settings, key) for key in ("zero_optimization", "fp16", "bf16", "data_types", "optimizer", "scheduler")
     ]
-    sections += [(zero, key) for key in ("offload_optimizer", "offload_param") if isinstance(zero, dict)]
+    sections += [(zero, key) for key in OFFLOADED["all"] if isinstance(zero, dict)]
     for parent, key in sections:
         if not isinstance(parent.get(key), dict | None) and parent[key] != "auto":
             raise _refusal(parallel, key, "must be a JSON object")
