@@ -266,15 +266,15 @@ def fail():
     raise ZeroDivisionError("a fault on one rank")
 
 
-@pytest.mark.parametrize(("ranks", "victim"), [(2, 0), (3, 1)])
-def test_when_a_rank_dies_the_others_name_it_and_exit(configure, uninterrupted, tmp_path, ranks, victim):
-    config = configure(tmp_path / "run", checkpoint={"every_n_steps": 2})
+@pytest.mark.parametrize(("ranks", "victim", "strategy"), [(2, 0, "ddp"), (3, 1, "zero3")])
+def test_when_a_rank_dies_the_others_name_it_and_exit(configure, uninterrupted, tmp_path, ranks, victim, strategy):
+    config = configure(tmp_path / "run", checkpoint={"every_n_steps": 2}, parallel={"strategy": strategy})
     with Job(config, ranks, callbacks=signal_in_backward(signal.SIGKILL, step=4, rank=victim)) as job:
         assert job.wait() == [-9 if rank == victim else 1 for rank in range(ranks)], job.log()
     for rank in set(range(ranks)) - {victim}:
         assert f"qvltrain: rank {rank} stops, because rank {victim} died" in job.log(rank)
     assert "Traceback" not in job.log()
-    qvltrain.fit(config)
+    qvltrain.fit(config, ["parallel.strategy=ddp"])
     assert history(tmp_path / "run") == [pytest.approx(line, rel=1e-4) for line in history(uninterrupted(1))]
 
 
