@@ -24,7 +24,7 @@ def plot_losses(records: list[dict[str, Any]], path: Path) -> None:
     colours = [colormaps["tab20"](number) for number in (*range(0, 20, 2), *range(1, 20, 2))]
     legend = []
     for name, colour in [("loss", "black"), *zip(channels[:MOST_CHANNELS], colours)]:
-        style = {"color": colour, "zorder": 3 if name == "loss" else 2}
+        style: dict[str, Any] = {"color": colour, "zorder": 3 if name == "loss" else 2}
         steps, values = _curve(records, name)
         if len(steps) > 2 * SMOOTH_POINTS:
             axes.plot(steps, values, color=colour, linewidth=0.5, alpha=0.15, zorder=1)

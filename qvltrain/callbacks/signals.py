@@ -51,7 +51,9 @@ class StopSignals(StepCallback):
                 os.write(2, b"\nStopping after this step. Press Ctrl-C again to stop at once.\n")
         self.received = self.received or (number, time.monotonic())
 
-    def on_validation_batch_start(self, trainer: L.Trainer, module: Any, *arguments: Any, **options: Any) -> None:
+    def on_validation_batch_start(
+        self, trainer: L.Trainer, module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
         overdue = self.received is not None and time.monotonic() - self.received[1] >= SECONDS_FOR_VALIDATION
         if trainer.state.fn == "fit" and not trainer.sanity_checking and any(module.mesh.gather(overdue)):
             module.announce("Leaving out the validation of step %d", module.step, level=logging.WARNING)

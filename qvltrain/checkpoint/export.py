@@ -149,8 +149,8 @@ def _trained_values(checkpoint: Checkpoint, source: Source, name: str) -> Iterat
     stored, layer = source.tensors[name], name.removesuffix(".weight")
     if checkpoint.has(f"{layer}.lora_A"):
         settings = LoraConfig(**checkpoint.manifest["lora"])
-        matrices = (_whole(checkpoint, f"{layer}.lora_{side}") for side in "AB")
-        yield lora.merged(stored.read().view(stored.shape), *matrices, scale=settings.alpha / settings.rank)  # type: ignore[misc]
+        lora_a, lora_b = (_whole(checkpoint, f"{layer}.lora_{side}") for side in "AB")
+        yield lora.merged(stored.read().view(stored.shape), lora_a, lora_b, settings.alpha / settings.rank)
         return
     read = checkpoint.over(source.read)
     for start in range(0, stored.size, PIECE_ELEMENTS):

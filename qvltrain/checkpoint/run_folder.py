@@ -134,7 +134,8 @@ class RunFolder:
         self._require_same_run(mesh)
         if training and self.config.checkpoint.enabled and mesh.size > 1:
             self._require_shared(mesh)
-        resume, checkpoint, damaged = self.config.resume, None, {}
+        resume, checkpoint = self.config.resume, None
+        damaged: dict[Path, str] = {}
         if resume == "auto" or (training and self._restarted):
             checkpoint, damaged = newest_whole(self.checkpoints, mesh)
         if checkpoint is None and resume not in ("auto", "never"):
