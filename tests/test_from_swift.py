@@ -396,9 +396,9 @@ def test_names_and_defaults_are_those_of_the_installed_ms_swift(convert):
     # No real flag may pass for the abbreviation of another.
     others = sorted(set(fields) - flags.KNOWN)
     notes = convert(f"{SFT} {' '.join(f'--{name} 1' for name in others)}").notes("Unsupported")
-    assert re.findall(r"--(\w+) 1: qvltrain has nothing like it", notes) == others
+    assert re.findall(r"--(\w+)(?: 1)?: qvltrain has nothing like it", notes) == others
 
-    fields |= {name: RLHFArguments.__dataclass_fields__[name] for name in ("temperature",)}
+    fields["temperature"] = RLHFArguments.__dataclass_fields__["temperature"]
     for direct in (direct for direct in flags.DIRECT if direct.name in fields and "rollout." not in direct.key):
         default = fields[direct.name].default
         if default not in (None, dataclasses.MISSING) and direct.name not in ("log_completions", "ddp_timeout"):

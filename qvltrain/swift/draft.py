@@ -168,7 +168,7 @@ def _printable(note: str) -> str:
 
 
 def _comment(note: str, indent: str = "", first: str = "# ", rest: str = "# ") -> list[str]:
-    options = {"break_long_words": False, "break_on_hyphens": False}
+    options: dict[str, Any] = {"break_long_words": False, "break_on_hyphens": False}
     return textwrap.wrap(
         _printable(note), WIDTH, initial_indent=indent + first, subsequent_indent=indent + rest, **options
     )
