@@ -178,10 +178,12 @@ def test_ranks_stay_in_step_past_broken_media(tiny_model, tmp_path):
 
 @pytest.mark.slow
 def test_memory_and_open_files_stay_flat_over_5000_media_rows(tiny_model, tmp_path):
+    originals = [write_picture(tmp_path / f"picture{n}.jpg", 100 + 20 * n, 200, n) for n in range(9)]
+    originals.append(write_video(tmp_path / "video.mp4", frames=4))
+
     def media(number):
-        if number % 10 == 0:
-            return {"videos": [write_video(tmp_path / f"{number}.mp4", frames=4)]}
-        return {"images": [write_picture(tmp_path / f"{number}.jpg", 100 + number % 200, 200, number)]}
+        os.link(originals[number % 10], tmp_path / f"{number}.bin")
+        return {"videos" if number % 10 == 9 else "images": [f"{number}.bin"]}
 
     rows = write_rows(tmp_path / "rows.jsonl", [chat("?", "!", **media(number)) for number in range(5000)])
     config = make_config(tiny_model, rows, tmp_path / "run", batch={"rows": 10}, data={"video_min_tokens": 1})
@@ -193,5 +195,5 @@ def test_memory_and_open_files_stay_flat_over_5000_media_rows(tiny_model, tmp_pa
         resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
         usage.append((resident / 2**20, len(os.listdir("/proc/self/fd"))))
     print("MiB and open files after 500 and 5,000 rows:", usage[49], usage[-1])
-    # The pixels of these rows come to 500 MiB.
+    # The pixels of these rows come to over 400 MiB.
     assert usage[-1][0] - usage[49][0] < 20 and usage[-1][1] <= usage[49][1]

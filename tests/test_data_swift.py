@@ -4,6 +4,8 @@ import base64
 import csv
 import json
 import os
+import random
+import re
 import shutil
 from pathlib import Path
 
@@ -18,6 +20,8 @@ from qvltrain.data.collate import Collator
 from qvltrain.data.conversation import parse_conversation
 from qvltrain.data.index import load_indexes
 from qvltrain.data.rows import Row
+from qvltrain.data.tokenizer import Tokenizer
+from qvltrain.model.source import Source
 from tests.media_files import make_encoder, write_video
 from tests.qwen_vocabulary import write_qwen_model
 from tests.support import chat, write_picture, write_rows
@@ -294,13 +298,31 @@ def test_each_checkpoint_gets_its_template(model, processor, texts, tmp_path, ch
         assert prompt.ids.tolist() == serving.encode(row)["input_ids"]
 
 
+def smollm2():
+    return Source("HuggingFaceTB/SmolLM2-135M-Instruct").folder
+
+
 def test_smollm2_with_its_own_tokenizer(texts):
-    from huggingface_hub import snapshot_download
     from swift import get_processor
 
-    folder = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.txt"])
+    folder = str(smollm2())
     template = swift_template(get_processor(folder, model_type="llama"), "chatml", agent_template="hermes")
     assert_same(make_encoder(folder, texts[0]), template, *texts)
+
+
+@pytest.mark.parametrize("vocabulary", ["Qwen", "SmolLM2"])
+def test_remembered_words_give_the_ids_of_the_whole_text(model, vocabulary):
+    tokenizer = Tokenizer(model if vocabulary == "Qwen" else smollm2())
+    assert tokenizer.words is not None
+    letters = [*" " * 8, *"\n\n\r\t\v\x1c\x85\xa0\u180e\u2003\u200b\u3000\u0301'.,-_<|1²猫é🙂"]
+    letters += ["the", "s", "ll", "A", "<think>", "<|im_end|>", "<|box_start|>"]
+    rng = random.Random(0)
+    texts = ["".join(rng.choices(letters, k=rng.randint(0, 30))) for _ in range(2000)]
+    texts += [Path(module.__file__).read_text() for module in (csv, shutil, random)]
+    # Only text without runs of white space before a space takes the way by words.
+    texts += [re.sub(r"(?<=\s) +", "", text) for text in texts]
+    found = tokenizer.encode(texts)
+    assert found == [tokenizer.backend.encode(text, add_special_tokens=False).ids for text in texts]
 
 
 def test_an_answer_is_cut_at_the_same_token(model, processor, tmp_path):

@@ -1,6 +1,7 @@
 """Video: the frames that are chosen, their times, and what the model makes of them."""
 
 import json
+import multiprocessing
 import re
 
 import numpy as np
@@ -116,6 +117,13 @@ def test_a_phone_video_is_set_upright(tiny_model, tmp_path):
     data[matrix : matrix + 20] = np.array([0, 1 << 16, 0, -(1 << 16), 0], ">i4").tobytes()
     path.write_bytes(data)
     assert np.array_equal(clip_of(tiny_model, str(path)).load(), np.rot90(stored, -1, axes=(1, 2)))
+
+
+def test_a_forked_worker_decodes_after_its_parent_has(tiny_model, tmp_path):
+    clip = clip_of(tiny_model, write_video(tmp_path / "a.mp4"))
+    expected = all_frames(tmp_path / "a.mp4")[list(clip.frames)]
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert np.array_equal(pool.apply_async(clip.load).get(timeout=120), expected)
 
 
 def test_broken_clips_are_named(tiny_model, tmp_path):

@@ -66,7 +66,8 @@ def _sequence(sequence: TokenSequence, tokenizer: Tokenizer, objects: object) ->
     facts += [f"{len(sequence):,} tokens", sequence.labels and f"{sequence.labels:,} labelled"]
     boxes = _boxes(sequence, tokenizer, objects)
     pixels: dict[object, np.ndarray] = {}
-    parts, done = [], 0
+    parts: list[str] = []
+    done = 0
     for number, span in enumerate(sequence.spans):
         parts += _tokens(sequence, done, span.start, tokenizer)
         if number < PICTURES_PER_SEQUENCE:

@@ -61,7 +61,8 @@ def _survey_part(name: str, index: Index, encoder: RowEncoder) -> Part:
     _, distinct, copy_of, copies = np.unique(
         addresses, axis=0, return_index=True, return_inverse=True, return_counts=True
     )
-    part = Part(name, index, *(np.zeros(len(distinct), kind) for kind in (bool, bool, int)), bad_rows=[*index.skipped])
+    usable, has_video, pictures = (np.zeros(len(distinct), kind) for kind in (bool, bool, int))
+    part = Part(name, index, usable, has_video, pictures, bad_rows=[*index.skipped])
     examine = functools.partial(_examine, index, encoder)
     for number, (row, found) in enumerate(for_each_row(examine, distinct, encoder.config.data, f"Reading data.{name}")):
         part.usable[number], part.has_video[number] = found.fault is None, bool(found.clips)

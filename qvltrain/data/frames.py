@@ -96,7 +96,11 @@ def _by_seeking(file: MediaFile, stamps: list[int], keyframes: list[int]) -> Ite
 
 def _upright(frame: Any) -> np.ndarray:
     """Phones store frames as the sensor lay, with a note of the turn."""
-    return np.rot90(frame.to_ndarray(format="rgb24"), round(getattr(frame, "rotation", 0) / 90))
+    from av.video.reformatter import VideoReformatter
+
+    # Not PyAV's shared converter: a forked worker would wait for ever on the parent's threads.
+    coloured = VideoReformatter().reformat(frame, format="rgb24", threads=1)
+    return np.rot90(coloured.to_ndarray(), round(frame.rotation / 90))
 
 
 @contextlib.contextmanager

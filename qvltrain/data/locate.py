@@ -98,7 +98,7 @@ class Locator:
         except UnicodeEncodeError:
             return []
         spellings = dict.fromkeys([os.path.expanduser(text), text.replace("\\", "/")])
-        folders = [os.getcwd(), *self.folders]
+        folders = [Path.cwd(), *self.folders]
         return list(dict.fromkeys(os.path.join(folder, spelled) for spelled in spellings for folder in folders))
 
     def _downloaded(self, url: str, kind: str) -> MediaFile:

@@ -1,6 +1,7 @@
 """Pictures: their size from the header, their pixels on demand."""
 
 import contextlib
+import functools
 import io
 import math
 import struct
@@ -120,10 +121,15 @@ def _in_colour(image: Image.Image) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
+@functools.cache
+def _readable_formats() -> list[str]:
+    Image.init()
+    return [name for name in FORMATS if name in Image.OPEN]
+
+
 @contextlib.contextmanager
 def _opened(file: MediaFile) -> Iterator[tuple[Image.Image, IO[bytes]]]:
-    Image.init()
-    formats = [name for name in FORMATS if name in Image.OPEN]
+    formats = _readable_formats()
     with file.open() as stream, warnings.catch_warnings(action="ignore"):
         try:
             with Image.open(stream, formats=formats) as image:

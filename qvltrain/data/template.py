@@ -82,19 +82,18 @@ class Template:
         turns = self.writer.turns(conversation, prompting)
         fillings = self._fillings(conversation)
         self._add_missing_tags(turns, fillings)
-        plain = self.writer.plain_weight
         for turn in turns:
-            yield from [(START, plain), (f"{turn.role}\n", plain)]
+            yield from _weighing(self.writer.plain_weight, START, f"{turn.role}\n")
             for text, weight in turn.stretches:
                 for part in TAGS.split(text):
                     # An answer is text, whatever it says. So is a tag with nothing left to fill it.
                     if not fillings.get(part) or (turn.role == "assistant" and part in ("<image>", "<video>")):
                         yield part, weight
                     elif isinstance(filling := fillings[part].popleft(), Picture):
-                        yield from [(VISION_START, 0.0), (filling, 0.0), (VISION_END, 0.0)]
+                        yield from _weighing(0.0, VISION_START, filling, VISION_END)
                     else:
                         yield filling, weight if isinstance(filling, str) else 0.0
-            yield from [(END, turn.closing_weight), ("\n", turn.closing_weight)]
+            yield from _weighing(turn.closing_weight, END, "\n")
 
     def assemble(self, pieces: Sequence[Piece], channel: str | None = None) -> TokenSequence:
         """Neighbouring texts of equal weight are tokenised as one."""
@@ -191,6 +190,10 @@ class Template:
         outside = ids[(ids < 0) | (ids >= vocabulary)]
         if len(outside):
             raise RowError(f"token id {outside[0]} is out of range for the model's vocabulary of {vocabulary}")
+
+
+def _weighing(weight: float, *contents: Content) -> list[Piece]:
+    return [(content, weight) for content in contents]
 
 
 def _joined(pieces: Sequence[Piece]) -> list[Piece]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import tokenizers
 
+from qvltrain.data.words import WordMemory, splits_at_words
 from qvltrain.errors import RowError, UserError
 from qvltrain.model.architecture import read_json
 
@@ -46,8 +47,14 @@ class Tokenizer:
         description["padding"] = description["truncation"] = None
         self.folder = folder
         self.backend = tokenizers.Tokenizer.from_str(json.dumps(description))
+        self.words = WordMemory() if splits_at_words(description) else None
 
     def encode(self, texts: list[str]) -> list[list[int]]:
+        if self.words is None:
+            return self._encode_whole(texts)
+        return [self.words.encode(text, self._encode_whole) for text in texts]
+
+    def _encode_whole(self, texts: list[str]) -> list[list[int]]:
         # Set on each call, because pickling loses it.
         self.backend.encode_special_tokens = True
         try:

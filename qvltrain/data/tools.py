@@ -42,7 +42,7 @@ def call_text(given: Any) -> str:
         call = call["function"]
     if not isinstance(call, dict) or not isinstance(call.get("name"), str):
         raise RowError(f"expected a tool call with a name and arguments, got {brief(given)}")
-    arguments = next((call[key] for key in ("arguments", "parameters", "input") if call.get(key)), {})
+    arguments: Any = next((call[key] for key in ("arguments", "parameters", "input") if call.get(key)), {})
     arguments = structured(arguments)
     if not isinstance(arguments, dict | list):
         raise RowError(f"the arguments of {call['name']} are not JSON: {brief(arguments)}")
