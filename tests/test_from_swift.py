@@ -399,7 +399,13 @@ def test_names_and_defaults_are_those_of_the_installed_ms_swift(convert):
     assert re.findall(r"--(\w+)(?: 1)?: qvltrain has nothing like it", notes) == others
 
     fields["temperature"] = RLHFArguments.__dataclass_fields__["temperature"]
-    for direct in (direct for direct in flags.DIRECT if direct.name in fields and "rollout." not in direct.key):
-        default = fields[direct.name].default
-        if default not in (None, dataclasses.MISSING) and direct.name not in ("log_completions", "ddp_timeout"):
-            assert convert(JOB_OF_KIND[direct.only])[direct.key] == default, direct.name
+    # These, like the rollout's keys, change no result, and keep our defaults.
+    ours = ("torch_compile", "log_completions", "ddp_timeout")
+    defaults = {
+        direct: fields[direct.name].default
+        for direct in flags.DIRECT
+        if direct.name in fields and direct.name not in ours and "rollout." not in direct.key
+    }
+    expected = {direct: value for direct, value in defaults.items() if value not in (None, dataclasses.MISSING)}
+    assert len(expected) > 20
+    assert {direct: convert(JOB_OF_KIND[direct.only])[direct.key] for direct in expected} == expected
