@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from qvltrain_kernels import cross_entropy
+from qvltrain_kernels.accumulate import accumulate_
 from qvltrain_kernels.adamw import AdamWStep, adamw_
 from qvltrain_kernels.attention import Segments
 from qvltrain_kernels.decode import DecodeLayout, decode_attention
@@ -59,9 +60,10 @@ def seeded():
 @pytest.mark.parametrize("dtype", [torch.float32, HALF])
 @pytest.mark.parametrize(("heads", "head_dim"), [(9, 64), (16, 72), (2, 128)])
 def test_rope(heads, head_dim, dtype):
-    angles = 50 * torch.rand(7, head_dim // 2, device=DEVICE)
+    tokens = 37
+    angles = 50 * torch.rand(tokens, head_dim // 2, device=DEVICE)
     cos, sin = angles.cos(), angles.sin()
-    x, weight = random(7, heads, head_dim, dtype=dtype), random(head_dim, dtype=dtype)
+    x, weight = random(tokens, heads, head_dim, dtype=dtype), random(head_dim, dtype=dtype)
     assert_same_function(lambda x: rope(x, cos, sin), lambda x: rotated(x, angles), [x])
     assert_same_function(
         lambda x, weight: rope(x, cos, sin, weight, 1e-2),
@@ -71,7 +73,7 @@ def test_rope(heads, head_dim, dtype):
     assert_same_function(
         lambda qkv: torch.stack(rope_packed(qkv, cos, sin)),
         lambda qkv: torch.stack([rotated(qkv[:, 0], angles), rotated(qkv[:, 1], angles), qkv[:, 2]]),
-        [random(7, 3, heads, head_dim, dtype=dtype)],
+        [random(tokens, 3, heads, head_dim, dtype=dtype)],
     )
 
 
@@ -132,6 +134,13 @@ def test_weight_gradients_accumulate_in_float32():
         project(x, [Projection(weight)])[0].backward(grad)
     assert weight.grad is None
     assert relative_error(weight.main_grad - 4096, 2 * grad.double().t() @ x.double()) < 1e-3
+
+
+def test_accumulate():
+    total, gradient = torch.randn(5000, device=DEVICE), torch.randn(5000, device=DEVICE, dtype=HALF)
+    expected = total + gradient.float()
+    accumulate_(total, gradient)
+    assert torch.equal(total, expected)
 
 
 def test_adamw_matches_pytorch():

@@ -1,11 +1,14 @@
 """Attention within each segment of a flat token stream. Tensors are [tokens, heads, head_dim]."""
 
+import functools
 import itertools
 from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+PAGE = 128
 
 
 @dataclass
@@ -19,6 +22,11 @@ class Segments:
     def longest(self) -> int:
         return max(self.lengths)
 
+    @functools.cached_property
+    def first_pages(self) -> list[int]:
+        """Where each segment starts if it takes whole pages of PAGE tokens; and then the number of pages."""
+        return list(itertools.accumulate((-(-length // PAGE) for length in self.lengths), initial=0))
+
     def offsets(self, device: torch.device) -> Tensor:
         """int32 [segments + 1]"""
         if (device,) not in self._cache:
@@ -26,14 +34,15 @@ class Segments:
         return self._cache[device,]
 
     def blocks(self, device: torch.device, size: int, work: str) -> Tensor:
-        """int32 [blocks, 3]: segment start, segment length and offset within it, the costliest block first.
+        """int32 [blocks, 4]: segment start, length, offset within it and first page; the costliest block first.
 
         A block's work is what lies "before" it in its segment, "after" it, or "all" of the segment.
         """
         key = (device, size, work)
         if key not in self._cache:
             starts = itertools.accumulate(self.lengths, initial=0)
-            blocks = [(start, n, offset) for start, n in zip(starts, self.lengths) for offset in range(0, n, size)]
+            places = zip(starts, self.lengths, self.first_pages)
+            blocks = [(start, n, offset, page) for start, n, page in places for offset in range(0, n, size)]
             cost = {"before": lambda b: b[2], "after": lambda b: b[1] - b[2], "all": lambda b: b[1]}[work]
             self._remember(key, sorted(blocks, key=cost, reverse=True))
         return self._cache[key]

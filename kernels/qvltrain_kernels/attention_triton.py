@@ -2,7 +2,7 @@
 
 Each program takes one block from a table that lists the costliest first, so short and long segments fill the GPU
 evenly. A head of 72 is handled as 64 + 16 columns rather than padded to 128. Backward is two kernels and no atomics,
-so it is deterministic.
+so it is deterministic. Per-token statistics lie in whole pages for each segment, so they load aligned and unmasked.
 """
 
 from typing import Any, NamedTuple
@@ -12,10 +12,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qvltrain_kernels.attention import Segments
+from qvltrain_kernels.attention import PAGE, Segments
 from qvltrain_kernels.rope_triton import dense_heads
 
-HEAD_SIZES = (32, 64, 72, 80, 128)
+HEAD_SIZES = (32, 64, 72, 128)
+PAGE_TOKENS = tl.constexpr(PAGE)
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 
@@ -26,19 +27,22 @@ class Tiling(NamedTuple):
     stages: int
 
 
-# For the forward kernel, the queries' gradient, and the keys' and values' gradients; by the main width.
+# For the forward kernel, the queries' gradient, and the keys' and values' gradients; by head size, timed on an H100.
+# Forward must hold at least as many tokens as the last kernel streams, since it writes the statistics.
 TILINGS = {
     64: (Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3), Tiling(64, 64, 4, 3)),
-    128: (Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 2)),
+    72: (Tiling(128, 64, 4, 3), Tiling(128, 64, 8, 3), Tiling(64, 64, 4, 3)),
+    128: (Tiling(64, 64, 4, 3), Tiling(128, 64, 8, 3), Tiling(64, 32, 4, 3)),
 }
 
 
 @triton.jit
 def _block(blocks: tl.tensor, HEADS: tl.constexpr) -> tl.tuple:
-    """The head, the segment's first token and length, and the block's offset in it."""
+    """The head, the segment's first token and length, the block's offset in it, and its statistics' start."""
     # Heads vary fastest, so that the table's order is the order of launch.
-    entry = blocks + 3 * (tl.program_id(0) // HEADS)
-    return tl.program_id(0) % HEADS, tl.load(entry).to(tl.int64), tl.load(entry + 1), tl.load(entry + 2)
+    entry = blocks + 4 * (tl.program_id(0) // HEADS)
+    start, length, offset = tl.load(entry).to(tl.int64), tl.load(entry + 1), tl.multiple_of(tl.load(entry + 2), 16)
+    return tl.program_id(0) % HEADS, start, length, offset, tl.load(entry + 3) * PAGE_TOKENS
 
 
 @triton.jit
@@ -109,7 +113,7 @@ def _forward(
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, CAUSAL: tl.constexpr,
     HELD: tl.constexpr, STREAMED: tl.constexpr,
 ) -> None:  # fmt: skip
-    head, start, length, offset = _block(blocks, HEADS)
+    head, start, length, offset, paged = _block(blocks, HEADS)
     keys += start * key_stride + head // GROUP * DIM
     values += start * value_stride + head // GROUP * DIM
     token = offset + tl.arange(0, HELD)
@@ -129,7 +133,8 @@ def _forward(
             output = output[0] * fade[:, None], output[1] * fade[:, None] if DIM % 32 else output[1]
             output = _accumulate(output, weights, _load(values, value_stride, other, length, DIM, edge), DIM)
     _store(outputs + (start * HEADS + head) * DIM, HEADS * DIM, token, length, output, 1 / total[:, None], DIM)
-    tl.store(log_sums + head * log_sum_stride + start + token, largest + tl.log2(total), token < length)
+    log_sum = tl.where(token < length, largest + tl.log2(total), float("inf"))
+    tl.store(log_sums + head * log_sum_stride + paged + token, log_sum)
 
 
 @triton.jit
@@ -141,7 +146,7 @@ def _query_gradient(
     HELD: tl.constexpr, STREAMED: tl.constexpr,
 ) -> None:  # fmt: skip
     """Also writes `deltas`, each token's output · gradient, which the next kernel needs too."""
-    head, start, length, offset = _block(blocks, HEADS)
+    head, start, length, offset, paged = _block(blocks, HEADS)
     keys += start * key_stride + head // GROUP * DIM
     values += start * value_stride + head // GROUP * DIM
     token, dense = offset + tl.arange(0, HELD), (start * HEADS + head) * DIM
@@ -151,8 +156,8 @@ def _query_gradient(
     delta = tl.sum(output[0].to(tl.float32) * grad[0].to(tl.float32), axis=1)
     if DIM % 32:
         delta += tl.sum(output[1].to(tl.float32) * grad[1].to(tl.float32), axis=1)
-    statistic = head * log_sum_stride + start + token
-    tl.store(deltas + statistic, delta, token < length)
+    statistic = head * log_sum_stride + paged + token
+    tl.store(deltas + statistic, delta)
     log_sum = tl.load(log_sums + statistic, token < length, other=float("inf"))
 
     scale: tl.constexpr = DIM**-0.5 * LOG2_E
@@ -179,7 +184,7 @@ def _key_value_gradients(
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, CAUSAL: tl.constexpr,
     HELD: tl.constexpr, STREAMED: tl.constexpr,
 ) -> None:  # fmt: skip
-    key_head, start, length, offset = _block(blocks, HEADS // GROUP)
+    key_head, start, length, offset, paged = _block(blocks, HEADS // GROUP)
     token = offset + tl.arange(0, HELD)
     key = _load(keys + start * key_stride + key_head * DIM, key_stride, token, length, DIM, True)
     value = _load(values + start * value_stride + key_head * DIM, value_stride, token, length, DIM, True)
@@ -193,9 +198,9 @@ def _key_value_gradients(
             other = bounds[part] + turn // GROUP * STREAMED + tl.arange(0, STREAMED)
             query = _load(queries + start * query_stride + head * DIM, query_stride, other, length, DIM, True)
             grad = _load(grads + (start * HEADS + head) * DIM, HEADS * DIM, other, length, DIM, True)
-            statistic = head * log_sum_stride + start + other
-            log_sum = tl.load(log_sums + statistic, other < length, other=float("inf"))
-            delta = tl.load(deltas + statistic, other < length, other=0.0)
+            statistic = head * log_sum_stride + paged + other
+            log_sum = tl.load(log_sums + statistic)
+            delta = tl.load(deltas + statistic)
             scores, weight_grads = _inner(key, query, DIM), _inner(value, grad, DIM)
             weights = tl.exp2(scores * scale - log_sum[None, :])
             if part == 0:
@@ -213,7 +218,9 @@ def _launch(
 ) -> None:
     query, key, value = tensors[:3]
     dim = query.shape[2]
-    tiling = TILINGS[128 if dim >= 128 else 64][(_forward, _query_gradient, _key_value_gradients).index(kernel)]
+    tiling = TILINGS[min(size for size in TILINGS if size >= dim)][
+        (_forward, _query_gradient, _key_value_gradients).index(kernel)
+    ]
     blocks = segments.blocks(query.device, tiling.held, ("after" if over_keys else "before") if causal else "all")
     kernel[(len(blocks) * (key if over_keys else query).shape[1],)](
         *tensors, blocks, query.stride(0), key.stride(0), value.stride(0), log_sums.stride(0),
@@ -227,8 +234,7 @@ class _Attention(torch.autograd.Function):
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, segments: Segments, causal: bool) -> Tensor:
         query, key, value = dense_heads(query), dense_heads(key), dense_heads(value)
         output = query.new_empty(query.shape)
-        # Rounded up, because Triton would compile again for a stride that 16 does not divide.
-        log_sums = query.new_empty(query.shape[1], triton.cdiv(len(query), 16) * 16, dtype=torch.float32)
+        log_sums = query.new_empty(query.shape[1], segments.first_pages[-1] * PAGE, dtype=torch.float32)
         _launch(_forward, [query, key, value, output, log_sums], log_sums, segments, causal)
         ctx.save_for_backward(query, key, value, output, log_sums)
         ctx.layout = segments, causal

@@ -9,6 +9,7 @@ from torch import Tensor
 from torchao.float8.float8_ops import addmm_float8_unwrapped
 from torchao.float8.float8_utils import amax_to_scale, to_fp8_saturated
 
+from qvltrain_kernels.accumulate import accumulate_
 from qvltrain_kernels.pointwise import compile_for_any_token_count
 
 
@@ -58,4 +59,9 @@ class _Project(torch.autograd.Function):
         grad_x = addmm_float8_unwrapped(rows, scale, weight_columns.t(), weight_scale, dtype)
         if x_columns is None:
             return grad_x, *[None] * len(grads)
-        return grad_x, *addmm_float8_unwrapped(columns, scale, x_columns.t(), x_scale, dtype).split(ctx.sizes)
+        products = addmm_float8_unwrapped(columns, scale, x_columns.t(), x_scale, dtype).split(ctx.sizes)
+        if not hasattr(ctx.weights[0], "main_grad"):
+            return grad_x, *products
+        for weight, product in zip(ctx.weights, products):
+            accumulate_(weight.main_grad, product)
+        return grad_x, *[None] * len(grads)

@@ -55,8 +55,10 @@ class Pointwise:
 
 
 def compile_for_any_token_count(function: Callable[..., Any]) -> Callable[..., Any]:
-    # Mixed-order reduction guards on the token count, which would compile again for a short micro-batch.
-    graph = torch.compile(function, fullgraph=True, dynamic=False, options={"triton.mix_order_reduction": False})
+    # The option fuses both gradients of a norm into one pass at any token count, instead of guarding on the count.
+    graph = torch.compile(
+        function, fullgraph=True, dynamic=False, options={"triton.mix_order_reduction_non_strict_mode": True}
+    )
 
     def call(*arguments: Any) -> Any:
         # Each width, precision and pattern of frozen inputs is a graph. Newer versions keep this limit per thread,

@@ -5,19 +5,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-TILE_TOKENS = tl.constexpr(4)
+TILE_TOKENS = tl.constexpr(1)
 TILE_HEADS = tl.constexpr(8)
-WARPS = 4
+BACKWARD_TILES = tl.constexpr(16)
+WARPS = 1
 
 
 @triton.jit
-def _tile(tokens: int, HEADS: tl.constexpr, HALF: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
+def _tile(token_tile: int, tokens: int, HEADS: tl.constexpr, HALF: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
     """This program's token numbers, offsets within a token, columns and mask, each broadcastable to the tile."""
-    head_tiles: tl.constexpr = (HEADS + TILE_HEADS - 1) // TILE_HEADS
-    program = tl.program_id(0)
     # int64, so that offsets past 2^31 elements do not wrap.
-    token = (program // head_tiles).to(tl.int64) * TILE_TOKENS + tl.arange(0, TILE_TOKENS)[:, None, None]
-    head = (program % head_tiles) * TILE_HEADS + tl.arange(0, TILE_HEADS)[None, :, None]
+    token = token_tile.to(tl.int64) * TILE_TOKENS + tl.arange(0, TILE_TOKENS)[:, None, None]
+    head = tl.program_id(0) % tl.cdiv(HEADS, TILE_HEADS) * TILE_HEADS + tl.arange(0, TILE_HEADS)[None, :, None]
     column = tl.arange(0, COLUMNS)[None, None, :]
     return token, head * (2 * HALF) + column, column, (token < tokens) & (head < HEADS) & (column < HALF)
 
@@ -46,7 +45,7 @@ def _rotate(
     x_stride: int, out_stride: int, tokens: int, eps: float,
     HEADS: tl.constexpr, HALF: tl.constexpr, COLUMNS: tl.constexpr, SIGN: tl.constexpr,
 ) -> None:  # fmt: skip
-    token, inner, column, mask = _tile(tokens, HEADS, HALF, COLUMNS)
+    token, inner, column, mask = _tile(tl.program_id(0) // tl.cdiv(HEADS, TILE_HEADS), tokens, HEADS, HALF, COLUMNS)
     first, second = _load_halves(x + token * x_stride + inner, mask, HALF)
     if weight is not None:
         first_weight, second_weight = _load_halves(weight + column, column < HALF, HALF)
@@ -65,30 +64,35 @@ def _rotate_normed_backward(
     cos: tl.tensor, sin: tl.tensor, weight: tl.tensor, grad_stride: int, x_stride: int, tokens: int, eps: float,
     HEADS: tl.constexpr, HALF: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    token, inner, column, mask = _tile(tokens, HEADS, HALF, COLUMNS)
-    first_grad, second_grad = _load_halves(grad + token * grad_stride + inner, mask, HALF)
-    first, second = _load_halves(x + token * x_stride + inner, mask, HALF)
-    c, s = _load_angles(cos, sin, token, column, tokens, HALF)
-    first_grad, second_grad = first_grad * c + second_grad * s, second_grad * c - first_grad * s
+    # Summing the weight's gradient across threads is slow, so a program takes several tiles and sums once.
+    first_sum = tl.zeros([TILE_TOKENS, TILE_HEADS, COLUMNS], tl.float32)
+    second_sum = tl.zeros_like(first_sum)
+    for turn in range(BACKWARD_TILES):
+        token_tile = tl.program_id(0) // tl.cdiv(HEADS, TILE_HEADS) * BACKWARD_TILES + turn
+        token, inner, column, mask = _tile(token_tile, tokens, HEADS, HALF, COLUMNS)
+        first_grad, second_grad = _load_halves(grad + token * grad_stride + inner, mask, HALF)
+        first, second = _load_halves(x + token * x_stride + inner, mask, HALF)
+        c, s = _load_angles(cos, sin, token, column, tokens, HALF)
+        first_grad, second_grad = first_grad * c + second_grad * s, second_grad * c - first_grad * s
 
-    scale = tl.rsqrt(_head_mean(first * first + second * second, HALF) + eps)
-    first, second = first * scale, second * scale
+        scale = tl.rsqrt(_head_mean(first * first + second * second, HALF) + eps)
+        first, second = first * scale, second * scale
+        first_sum, second_sum = first_sum + first_grad * first, second_sum + second_grad * second
+        first_weight, second_weight = _load_halves(weight + column, column < HALF, HALF)
+        first_grad, second_grad = first_grad * first_weight, second_grad * second_weight
+        along = _head_mean(first_grad * first + second_grad * second, HALF)
+        out = grad_x + token * (HEADS * 2 * HALF) + inner
+        tl.store(out, (first_grad - first * along) * scale, mask)
+        tl.store(out + HALF, (second_grad - second * along) * scale, mask)
     if partial_weight_grads is not None:
         flat = tl.arange(0, COLUMNS)
         partial = partial_weight_grads + tl.program_id(0).to(tl.int64) * (2 * HALF) + flat
-        tl.store(partial, tl.sum(tl.sum(first_grad * first, axis=0), axis=0), flat < HALF)
-        tl.store(partial + HALF, tl.sum(tl.sum(second_grad * second, axis=0), axis=0), flat < HALF)
-
-    first_weight, second_weight = _load_halves(weight + column, column < HALF, HALF)
-    first_grad, second_grad = first_grad * first_weight, second_grad * second_weight
-    along = _head_mean(first_grad * first + second_grad * second, HALF)
-    out = grad_x + token * (HEADS * 2 * HALF) + inner
-    tl.store(out, (first_grad - first * along) * scale, mask)
-    tl.store(out + HALF, (second_grad - second * along) * scale, mask)
+        tl.store(partial, tl.sum(tl.reshape(first_sum, [TILE_TOKENS * TILE_HEADS, COLUMNS]), 0), flat < HALF)
+        tl.store(partial + HALF, tl.sum(tl.reshape(second_sum, [TILE_TOKENS * TILE_HEADS, COLUMNS]), 0), flat < HALF)
 
 
-def _programs(x: Tensor) -> int:
-    return triton.cdiv(x.shape[0], TILE_TOKENS.value) * triton.cdiv(x.shape[1], TILE_HEADS.value)
+def _programs(x: Tensor, tiles_each: int = 1) -> int:
+    return triton.cdiv(x.shape[0], TILE_TOKENS.value * tiles_each) * triton.cdiv(x.shape[1], TILE_HEADS.value)
 
 
 def dense_heads(x: Tensor) -> Tensor:
@@ -123,8 +127,9 @@ def rotate_normed_backward(
     grad, x = dense_heads(grad), dense_heads(x)
     tokens, heads, head_dim = x.shape
     grad_x = x.new_empty(x.shape)
-    partials = x.new_empty(_programs(x), head_dim, dtype=torch.float32) if weight_needs_grad else None
-    _rotate_normed_backward[(_programs(x),)](
+    programs = _programs(x, BACKWARD_TILES.value)
+    partials = x.new_empty(programs, head_dim, dtype=torch.float32) if weight_needs_grad else None
+    _rotate_normed_backward[(programs,)](
         grad, x, grad_x, partials, cos, sin, norm_weight, grad.stride(0), x.stride(0), tokens, eps,
         heads, head_dim // 2, triton.next_power_of_2(head_dim // 2), num_warps=WARPS,
     )  # fmt: skip
