@@ -192,5 +192,7 @@ def _take_over(plain: DDPStrategy, config: Config) -> None:
     if config.parallel.timeout != ParallelConfig().timeout:
         dist.group.WORLD.set_timeout(timedelta(seconds=config.parallel.timeout))  # type: ignore[union-attr]
     if isinstance(plain.launcher, _MultiProcessingLauncher):
+        # OpenMP's threads do not survive a fork, and waiting for them would hang.
+        torch.set_num_threads(1)
         # It would send the weights through a file to its own process, where no model is built.
         module.register_state_dict_post_hook(lambda _, state, *__: state.clear())
