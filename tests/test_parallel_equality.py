@@ -76,7 +76,11 @@ def test_the_job_holds_the_cases_that_hang_other_trainers(passes, training):
     assert some_pass_mixes("zero3-sp1", lambda p: p["rows"] and not p["encoded"], lambda p: p["encoded"])
     assert some_pass_mixes("zero3-sp1", lambda p: not p["rows"], lambda p: p["rows"])
     assert some_pass_mixes("zero3-sp2", lambda p: p["tokens"] and not p["labels"], lambda p: p["labels"])
-    assert some_pass_mixes("zero3-sp2", lambda p: p["rows"] > 1, lambda p: p["encoded"] != p["received"])
+    assert some_pass_mixes("zero3-sp2", lambda p: p["encoded"] > p["received"], lambda p: p["encoded"] < p["received"])
+
+
+def test_the_job_packs_rows(passes):
+    assert any(one["rows"] > 1 and one["received"] for rank in passes["zero3-sp2"] for one in rank)
 
 
 @pytest.mark.parametrize("layout", ["fsdp-sp2", "zero3-sp4"])

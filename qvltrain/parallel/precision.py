@@ -41,7 +41,7 @@ class StepPrecision(Precision):
         self.precision = precision  # type: ignore[assignment]
         self.dtype = DTYPES[precision.split("-")[0]]
 
-    def optimizer_step(self, optimizer: Any, model: Any, closure: Callable[[], Any], **kwargs: Any) -> Any:
+    def optimizer_step(self, optimizer: Any, model: Any, closure: Callable[[], Any], **kwargs: Any) -> Any:  # type: ignore[override]
         """The closure is the engine's whole update. Passing through here runs Lightning's hooks and step count."""
         self._after_closure(model, optimizer)
         return closure()

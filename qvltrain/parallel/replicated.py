@@ -70,7 +70,8 @@ class ReplicatedEngine(Engine):
                 value.main_grad = flat.grads[place].view(value.shape)  # type: ignore[attr-defined]
                 value.register_post_accumulate_grad_hook(_move_to_main_grad)
             else:
-                load_whole(value.requires_grad_(False), read, name, self.device, self.dtype)
+                value.requires_grad_(False)
+                load_whole(value, read, name, self.device, self.dtype)
         self.reducer = _Reducer(self.model, flat) if flat is not None and self.mesh.size > 1 else None
 
     def backward(self, loss: Tensor, last: bool) -> None:

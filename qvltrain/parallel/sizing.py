@@ -56,6 +56,7 @@ def state_memory(blueprint: Blueprint, optim: OptimConfig | None, element_size: 
     shared_master = 4 * trained * (element_size == 4)
     on_host = layout.offload != "none"
 
+    resident: float
     if layout.strategy == "ddp":
         resident, transient, host = working + optimizer - shared_master + 4 * trained, 0.0, 0.0
     elif layout.strategy == "fsdp":

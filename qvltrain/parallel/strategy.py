@@ -43,6 +43,7 @@ class SequenceParallelStrategy(ParallelStrategy):
 
     num_nodes: int
     num_processes: int
+    _process_group_backend: str | None
 
     def __new__(cls, sharding: str = "auto", sequence: int = 1, **kwargs: Any) -> "SequenceParallelStrategy":
         if sharding not in ("auto", *OFFLOADS):
@@ -51,7 +52,7 @@ class SequenceParallelStrategy(ParallelStrategy):
         kind = {"auto": ReplicatedStrategy, "ddp": ReplicatedStrategy, "fsdp": FSDP2Strategy}.get(
             sharding, ZeroStrategy
         )
-        return object.__new__(kind if cls is SequenceParallelStrategy else cls)
+        return object.__new__(kind if cls is SequenceParallelStrategy else cls)  # type: ignore[type-abstract]
 
     def __init__(self, sharding: str = "auto", sequence: int = 1, *, cluster_environment: Any = None) -> None:
         if type(sequence) is not int or sequence < 1:
@@ -133,7 +134,8 @@ def strategy_for(config: Config, blueprint: Blueprint) -> Strategy | str:
     # Lightning's strategy for one device would not notice that a launcher has started several of this process.
     if devices == 1 and layouts[0].strategy == "ddp" and not any(launcher.detect() for launcher in LAUNCHERS):
         return "auto"
-    return SequenceParallelStrategy(layouts[0].strategy if len(layouts) == 1 else "auto", config.parallel.sequence)
+    sharding = layouts[0].strategy if len(layouts) == 1 else "auto"
+    return SequenceParallelStrategy(sharding, config.parallel.sequence)  # type: ignore[abstract]
 
 
 def create_mesh(strategy: Strategy, config: Config) -> Mesh:
@@ -180,7 +182,7 @@ def _write_arguments(strategy: SequenceParallelStrategy, config: Config) -> None
             continue
         if configured != default and strategy.is_global_zero:
             log.warning("The Trainer's strategy overrides parallel.%s: %s with %s", key, configured, argument)
-        config.parallel = dataclasses.replace(config.parallel, **{key: argument})
+        config.parallel = dataclasses.replace(config.parallel, **{key: argument})  # type: ignore[arg-type]
 
 
 def _take_over(plain: DDPStrategy, config: Config) -> None:

@@ -147,7 +147,7 @@ class Zero3Engine(PartitionedEngine, ZeroEngine):
         self.fill_pieces(read)
 
         # Blocks read their layers' weights themselves, and the root all the others, so each is fetched as one.
-        in_blocks = set()
+        in_blocks: set[nn.Parameter] = set()
         for block in self.model.blocks():
             deepspeed.utils.set_z3_leaf_module(block, True)
             in_blocks.update(block.parameters())
