@@ -65,7 +65,8 @@ def main() -> None:
     first_epoch, later = ([record for record in long if (record["epoch"] > 0) == late] for late in (False, True))
     if not later:
         sys.exit(f"--data: {arguments.steps} steps do not reach a second epoch, so no step recurs")
-    plain = train(arguments, SHORT_RUN)
+    # At one level of recomputation: `auto` would choose by each run's largest pass.
+    plain, with_mrl = (train(arguments, SHORT_RUN, "model.recompute=cheap", *more) for more in ([], [mrl]))
     small = train(arguments, SHORT_RUN, *cached)
     large = train(arguments, 1, *cached, f"batch.rows={arguments.large_rows}")
 
@@ -73,7 +74,7 @@ def main() -> None:
     results = {
         "peak_gib": peak(long),
         "tokens_per_s": statistics.median(record["tokens_per_s"] for record in long[1:]),
-        "mrl_adds": peak(long[1:SHORT_RUN]) / peak(plain[1:]) - 1,
+        "mrl_adds": peak(with_mrl[1:]) / peak(plain[1:]) - 1,
         "growth_over_epochs": max(again["peak_gib"] / first["peak_gib"] for first, again in recurring) - 1,
         "small_step_peak_gib": peak(small[1:]),
         "large_step_peak_gib": peak(large),

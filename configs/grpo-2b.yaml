@@ -1,4 +1,5 @@
-# Qwen3-VL-2B learns to reason and answer about pictures, with rollouts from the built-in engine. Hardware: one 80 GB GPU.
+# Qwen3-VL-2B learns to reason and answer about pictures, with rollouts from the built-in engine.
+# Hardware: one 80 GB GPU; `qvltrain plan` predicts 62 GiB.
 task: grpo
 output_dir: runs/grpo-2b
 model:

@@ -1,5 +1,5 @@
 # Qwen3-VL-Reranker-2B with LoRA: each query ranks one positive against up to seven negatives.
-# Hardware: one GPU; `qvltrain plan` says how large. This config has not been run on one.
+# Hardware: one GPU; `qvltrain plan` predicts 20 GiB. This config has not been run on one.
 task: reranker
 output_dir: runs/reranker-2b-lora
 model:

@@ -68,7 +68,7 @@ def test_files_as_editors_save_them(tmp_path, encoding, newline):
     ("content", "message"),
     [
         (TEXT.encode("cp1252"), "run.yaml:4: not UTF-8"),
-        (TEXT.replace("  lr", "\tlr").encode(), "run.yaml:6: not valid YAML"),
+        (TEXT.replace("  lr", "\tlr").encode(), "run.yaml:6: not valid YAML.*Line 6 has a tab"),
         (f"{TEXT}optim: {{}}\n".encode(), "run.yaml:7: not valid YAML: the key optim stands twice"),
         (b"- a list", "run.yaml: expected keys"),
     ],

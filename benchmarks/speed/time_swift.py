@@ -68,7 +68,7 @@ def main() -> None:
     {"sft": sft_main, "rlhf": rlhf_main}[command](flags)
     (start, tokens_before), (end, tokens) = meter.marks[warmup - 1], meter.marks[-1]
     result = {
-        "tokens_per_s": round((tokens - tokens_before) / (end - start)),
+        "tokens_per_s": round((tokens - tokens_before) / (end - start)) or None,  # GRPO batches are not counted
         "s_per_step": round((end - start) / (len(meter.marks) - warmup), 3),
         "peak_gib": round(torch.cuda.max_memory_allocated() / 2**30, 1) if ON_GPU else None,
     }

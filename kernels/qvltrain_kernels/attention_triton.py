@@ -213,9 +213,8 @@ def _key_value_gradients(
     _store(value_grads + dense, stride, token, length, value_total, 1.0, DIM)
 
 
-def _launch(
-    kernel: Any, tensors: list[Tensor], log_sums: Tensor, segments: Segments, causal: bool, over_keys: bool = False
-) -> None:
+def _launch(kernel: Any, tensors: list[Tensor], log_sums: Tensor, segments: Segments, causal: bool) -> None:
+    over_keys = kernel is _key_value_gradients
     query, key, value = tensors[:3]
     dim = query.shape[2]
     tiling = TILINGS[min(size for size in TILINGS if size >= dim)][
@@ -247,7 +246,7 @@ class _Attention(torch.autograd.Function):
         query_grad, key_grad, value_grad = (tensor.new_empty(tensor.shape) for tensor in (query, key, value))
         _launch(_query_gradient, [query, key, value, output, grad, query_grad, log_sums, deltas], log_sums, *ctx.layout)
         tensors = [query, key, value, grad, key_grad, value_grad, log_sums, deltas]
-        _launch(_key_value_gradients, tensors, log_sums, *ctx.layout, over_keys=True)
+        _launch(_key_value_gradients, tensors, log_sums, *ctx.layout)
         return query_grad, key_grad, value_grad, None, None
 
 

@@ -12,7 +12,9 @@ WARPS = 1
 
 
 @triton.jit
-def _tile(token_tile: int, tokens: int, HEADS: tl.constexpr, HALF: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
+def _tile(
+    token_tile: tl.tensor, tokens: int, HEADS: tl.constexpr, HALF: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tuple:
     """This program's token numbers, offsets within a token, columns and mask, each broadcastable to the tile."""
     # int64, so that offsets past 2^31 elements do not wrap.
     token = token_tile.to(tl.int64) * TILE_TOKENS + tl.arange(0, TILE_TOKENS)[:, None, None]

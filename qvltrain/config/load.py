@@ -93,20 +93,22 @@ class _Loader(yaml.SafeLoader):
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
 
+    def construct_whole_number(self, node: Any) -> int | str:
+        """24:00:00 is a time, not a number in base 60."""
+        return node.value if ":" in node.value else self.construct_yaml_int(node)
+
 
 # A folder named 2026-01-31 is text, not a date.
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
-# Nor is 24:00:00 a number in base 60.
-_Loader.add_constructor(
-    "tag:yaml.org,2002:int", lambda loader, node: node.value if ":" in node.value else loader.construct_yaml_int(node)
-)
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_whole_number)
 
 
 def _read_yaml(path: Path) -> dict[str, Any]:
     try:
         raw = path.read_bytes()
         # JSON's rule for telling UTF-8, UTF-16 and UTF-32 apart holds for any text that starts in ASCII.
-        values = yaml.load(raw.decode(json.detect_encoding(raw)), _Loader)
+        text = raw.decode(json.detect_encoding(raw))
+        values = yaml.load(text, _Loader)
     except OSError as error:
         raise UserError(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
@@ -114,12 +116,19 @@ def _read_yaml(path: Path) -> dict[str, Any]:
         raise UserError(f"{path}:{line}: not UTF-8 text; save the file as UTF-8") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise UserError(f"{path}:{line}: not valid YAML: {error.problem}") from None
+        raise UserError(f"{path}:{line}: not valid YAML: {error.problem}{_invisible_cause(text)}") from None
     except (yaml.YAMLError, RecursionError) as error:
         raise UserError(f"{path}: not valid YAML: {str(error).splitlines()[0]}") from None
     if not isinstance(values, dict):
         raise UserError(f"{path}: expected keys such as model and data at the top level")
     return values
+
+
+def _invisible_cause(text: str) -> str:
+    for number, line in enumerate(text.splitlines(), start=1):
+        if "\xa0" in line or line.lstrip(" ").startswith("\t"):
+            return f". Line {number} has a tab or a no-break space; use plain spaces"
+    return ""
 
 
 def _text_keys() -> set[str]:

@@ -100,7 +100,7 @@ class DataModule(L.LightningDataModule):
         )
 
 
-def _unchanged(step: Step) -> Step:
+def _unchanged(step: Any) -> Any:
     return step
 
 

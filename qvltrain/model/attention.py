@@ -52,9 +52,9 @@ def attention_by_shape(query: Tensor, key: Tensor, value: Tensor, segments: Segm
 def _long_row(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     # Causal attention cannot see the padding at the end.
     padding = (0, 0, 0, 0, 0, -len(query) % LONG_ROW_MULTIPLE)
-    padded = [F.pad(tensor, padding)[None].transpose(1, 2) for tensor in (query, key, value)]
+    padded, key, value = (F.pad(tensor, padding)[None].transpose(1, 2) for tensor in (query, key, value))
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        output = F.scaled_dot_product_attention(*padded, is_causal=True, enable_gqa=True)  # type: ignore[call-arg]
+        output = F.scaled_dot_product_attention(padded, key, value, is_causal=True, enable_gqa=True)
     return output.transpose(1, 2).squeeze(0)[: len(query)]
 
 

@@ -221,7 +221,8 @@ class StepModule(L.LightningModule):
         loop = self.trainer.fit_loop
         loop.epoch_loop.manual_optimization.optim_step_progress.total.completed = self.step
         loop.epoch_loop.batch_progress.total.ready = loop.epoch_loop._batches_that_stepped = self.step
-        loop.epoch_progress.current.processed = loop.epoch_progress.current.completed = self.epoch_of(self.step + 1)
+        epochs: Any = loop.epoch_progress.current
+        epochs.processed = epochs.completed = self.epoch_of(self.step + 1)
 
     def epoch_of(self, step: int) -> int:
         return self.data.train_steps.schedule.step(step).epoch

@@ -61,8 +61,8 @@ class RecomputeChooser:
         fraction = torch.cuda.get_per_process_memory_fraction(device)
         # A sleeping vLLM's pools count as reserved though unmapped, so reserved memory can exceed the card's.
         cap = fraction * total if fraction < 1 else float("inf")
-        free = min(free + torch.cuda.memory_reserved(device), cap) - torch.cuda.memory_allocated(device)
-        return activation_budget(free - self.engine.transient_bytes())
+        usable = min(free + torch.cuda.memory_reserved(device), cap) - torch.cuda.memory_allocated(device)
+        return activation_budget(usable - self.engine.transient_bytes())
 
 
 def peak_gib(device: torch.device) -> float:
