@@ -29,6 +29,7 @@ MODULES = {"sft": "SFTModule", "grpo": "GRPOModule", "embedding": "EmbeddingModu
 MOOT_WARNINGS = (
     ".*does not have many workers.*",
     ".*Total length of `list` across ranks is zero.*",
+    ".*It is recommended to use `self.log.*",
     ".*GPU available but not used.*",
     ".*The `srun` command is available.*",
     r".*isinstance\(treespec, LeafSpec\).*",

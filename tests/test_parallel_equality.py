@@ -8,6 +8,8 @@ from tests.launch import launch, on_all_ranks
 from tests.parallel_support import STRATEGIES, UnevenJob
 from tests.support import metrics
 
+pytestmark = pytest.mark.slow
+
 LAYOUTS = {f"{name}-sp{size}": {"strategy": name, "sequence": size} for name in STRATEGIES for size in (1, 2, 4)}
 LAYOUTS["hybrid-sp2"] = {"strategy": "fsdp", "sequence": 2, "shard_devices": 2}
 
