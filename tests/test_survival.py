@@ -105,7 +105,8 @@ def freeze_while(job, pattern):
     job.wait_until(frozen_in_time)
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
 def test_twenty_kills_at_random_moments_lose_nothing(configure, uninterrupted, tmp_path, ranks):
     output, rng, steps = tmp_path / "run", random.Random(ranks), 36
     config = configure(output, steps, checkpoint={"every_n_steps": 1, "keep": 1})

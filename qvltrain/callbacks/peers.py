@@ -52,7 +52,7 @@ class PeerWatch(L.Callback):
 class _Ring:
     def __init__(self) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self.group = dist.new_group(backend="gloo")
+        self.group: Any = dist.new_group(backend="gloo")
         self.has_bad_news, self.leaving, self.may_send = threading.Event(), threading.Event(), threading.Lock()
         self.verdict = ""
         self.thread = threading.Thread(target=self._watch, name="qvltrain-peers", daemon=True)

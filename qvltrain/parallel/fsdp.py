@@ -66,7 +66,8 @@ class FSDPEngine(PartitionedEngine):
             for rows in (ranks.t(), ranks)
         )
         names = ("replicate", "shard")
-        return DeviceMesh.from_group([across, self.shard_group], self.device.type, ranks, mesh_dim_names=names)
+        groups: list[Any] = [across, self.shard_group]
+        return DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=names)
 
     def piece(self, name: str) -> Piece:
         rows, *row = self.blueprint.shapes[name]
