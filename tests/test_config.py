@@ -93,6 +93,17 @@ def test_limits_and_batch_sizes_replace_each_other():
     assert (by_tokens.batch.rows, load_config(by_tokens, ["batch.rows=3"]).batch.tokens) == (None, None)
 
 
+def test_a_typed_config_takes_overrides_as_its_source_would():
+    assert load_config(load_config(BASE), ["trainer.max_steps=5"]) == load_config(BASE, ["trainer.max_steps=5"])
+
+
+def test_dot_lists_reach_into_lists_and_defaults():
+    overrides = ["optim.betas[1]=0.99", "data.train.0=2026_01_31", "output_dir=s${seed}", "model.path=0123"]
+    config = load_config(BASE, [*overrides, "batch.micro_tokens=16_000"])
+    assert (config.optim.betas, config.data.train, config.output_dir) == ([0.9, 0.99], ["2026_01_31"], "s42")
+    assert (config.model.path, config.batch.micro_tokens) == ("0123", 16000)
+
+
 def test_any_override_loads_or_is_refused_cleanly():
     rng, keys = random.Random(0), [key for key, _ in walk(Config)]
     values = [

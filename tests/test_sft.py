@@ -200,6 +200,16 @@ def test_a_trainer_without_limits_takes_the_configs(tmp_path, tiny_model, sft_ro
     assert [record["step"] for record in metrics(tmp_path)] == [1, 2]
 
 
+@pytest.mark.parametrize(
+    ("data_overrides", "options", "key"),
+    [(["batch.rows=1"], {}, "batch.rows"), ([], {"limit_train_batches": 1}, "limit_train_batches")],
+)
+def test_a_trainer_and_data_that_disagree_with_the_config(tmp_path, tiny_model, sft_rows, data_overrides, options, key):
+    config, trainer = make_config(tiny_model, sft_rows, tmp_path), L.Trainer(accelerator="cpu", logger=False, **options)
+    with pytest.raises(qvltrain.UserError, match=key):
+        trainer.fit(qvltrain.SFTModule(config), qvltrain.DataModule(config, data_overrides))
+
+
 def test_validate_repeats_the_figures_of_fit(tmp_path, tiny_model, sft_rows):
     sections = {"data": {"val": [str(sft_rows)]}, "validation": {"generate": True, "max_new_tokens": 2}}
     config = make_config(tiny_model, sft_rows, tmp_path, trainer={"max_steps": 5, "val_check_interval": 2}, **sections)

@@ -39,6 +39,8 @@ def test_both_spellings_of_rope(folder, untied_model):
         ({"model_type": "qwen2_5_vl"}, "qwen2_5_vl"),
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),
         ({"text": {"rope_scaling": {"rope_type": "yarn"}}}, "yarn"),
+        ({"text": {"hidden_size": "64"}}, "hidden"),
+        ({"vision_config": None}, "wrong kind"),
         ({"text": {"use_sliding_window": True}}, "use_sliding_window"),
     ],
 )
@@ -76,6 +78,13 @@ def test_pickles_and_cut_files_are_refused(folder):
 def test_a_mistyped_lora_target_is_named(tiny_model):
     with pytest.raises(UserError, match=r"model\.lora\.targets.*Did you mean q_proj"):
         Blueprint(ModelConfig(str(tiny_model), lora=LoraConfig(targets=["qproj"])))
+
+
+def test_an_adapter_that_changed_its_base_is_refused(tmp_path, tiny_model):
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"r": 4, "init_lora_weights": "pissa_niter_4"}))
+    (tmp_path / "adapter_model.safetensors").touch()
+    with pytest.raises(UserError, match="pissa"):
+        Blueprint(ModelConfig(str(tiny_model), adapter=str(tmp_path)))
 
 
 @pytest.mark.slow

@@ -148,6 +148,8 @@ class RunFolder:
             mesh.on_first(lambda: self._make_way(checkpoint, damaged))
         elif checkpoint is None and damaged:
             raise UserError(f"resume: {next(iter(damaged.values()))}, and no older one is whole")
+        elif checkpoint is None and resume == "auto" and (self.path / "metrics.jsonl").exists() and mesh.rank == 0:
+            log.warning("The run in %s has no checkpoint, so these are the figures of the untrained model", self.path)
         return checkpoint
 
     def _named_checkpoint(self, mesh: Mesh) -> Checkpoint:

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import json
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from qvltrain.config.fields import build, walk
-from qvltrain.config.schema import Config
+from qvltrain.config.schema import Config, Derived
 from qvltrain.errors import UserError
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
@@ -28,6 +29,8 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
     if isinstance(source, Config):
         # Its strings are final: escape them, so that only overrides are interpolated.
         values = _escaped(to_dict(source))
+        if isinstance(source.trainer.max_epochs, Derived):
+            del values["trainer"]["max_epochs"]
     elif isinstance(source, DictConfig):
         values = dict(OmegaConf.to_container(source))  # type: ignore[arg-type]
     elif isinstance(source, Mapping):
@@ -43,7 +46,10 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
 
 
 def to_dict(config: Config) -> dict[str, Any]:
-    return dataclasses.asdict(config)
+    values = dataclasses.asdict(config)
+    if isinstance(config.trainer.max_epochs, Derived):
+        values["trainer"]["max_epochs"] = int(config.trainer.max_epochs)
+    return values
 
 
 def to_yaml(config: Config, versions: Mapping[str, str] | None = None) -> str:
@@ -65,6 +71,8 @@ def _check(config: Config) -> None:
             raise UserError(f"{task}: this section is set, but task is {config.task}")
     if config.validation.generate and config.task != "sft":
         raise UserError(f"validation.generate: applies to task sft, not {config.task}")
+    if config.validation.generate and config.data.loss_scale.startswith("all"):
+        raise UserError("validation.generate: with data.loss_scale=all every token is an answer, so none is a prompt")
     if config.model.fp8 and config.task == "grpo":
         raise UserError("model.fp8: not with task grpo, where the trainer must agree with the rollout engine")
     if config.checkpoint.merge_lora and not (config.model.lora or config.model.adapter):
@@ -94,8 +102,9 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
     def construct_whole_number(self, node: Any) -> int | str:
-        """24:00:00 is a time, not a number in base 60."""
-        return node.value if ":" in node.value else self.construct_yaml_int(node)
+        """24:00:00, 0123 and 2026_01_31 stay as written; a numeric key reads them as decimals."""
+        number = self.construct_yaml_int(node)
+        return number if str(number) == node.value else node.value
 
 
 # A folder named 2026-01-31 is text, not a date.
@@ -147,19 +156,27 @@ def _apply_override(values: dict[str, Any], override: str) -> None:
             raise UserError(f"{key}: cannot read the value {text!r}") from None
     if key == "batch.rows" and value is not None and isinstance(values.get("batch"), dict):
         values["batch"].pop("tokens", None)
-    for name in reversed(key.split(".")):
+    for name in reversed(re.sub(r"\[(\d+)\]", r".\1", key).split(".")):
         value = {name: value}
-    _merge(values, value)
+    _merge(values, value, to_dict(Config()))
 
 
-def _merge(values: dict[Any, Any], update: dict[Any, Any]) -> None:
+def _merge(values: dict[Any, Any], update: dict[Any, Any], defaults: Any) -> None:
     for name, value in update.items():
         # An override spells the key 256 as text.
         name = next((known for known in values if str(known) == str(name)), name)
-        if value and isinstance(value, dict) and isinstance(values.get(name), dict):
-            _merge(values[name], value)
+        default = defaults.get(name) if isinstance(defaults, dict) else None
+        current = values.get(name, default if isinstance(default, list) else {})
+        if value and isinstance(value, dict) and isinstance(current, dict):
+            _merge(values.setdefault(name, current), value, default)
+        elif value and isinstance(value, dict) and isinstance(current, list) and _are_places(value, current):
+            values[name] = [value.get(str(place), item) for place, item in enumerate(current)]
         else:
             values[name] = value
+
+
+def _are_places(names: dict[Any, Any], items: list[Any]) -> bool:
+    return names.keys() <= set(map(str, range(len(items))))
 
 
 def _map_strings(value: Any, change: Any, key: str = "") -> Any:
@@ -184,7 +201,9 @@ def _interpolate(values: dict[str, Any]) -> dict[str, Any]:
             return text
         try:
             context = _map_strings(values, lambda name, item: "" if name in prose else item)
-            return OmegaConf.create({**context, "_resolved": text})["_resolved"]
+            known = to_dict(Config())
+            _merge(known, context, None)
+            return OmegaConf.create({**known, "_resolved": text})["_resolved"]
         except OmegaConfBaseException as error:
             raise UserError(f"{key}: cannot resolve {text}: {str(error).splitlines()[0]}") from None
 

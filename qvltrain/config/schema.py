@@ -70,6 +70,10 @@ class OptimConfig:
             raise UserError("optim.warmup_steps: set it or optim.warmup_ratio, not both")
 
 
+class Derived(int):
+    """A default that follows from other keys, and so is worked out again when they change."""
+
+
 @dataclass
 class TrainerConfig:
     max_steps: int = option(-1, at_least=-1)
@@ -86,7 +90,7 @@ class TrainerConfig:
     def __post_init__(self) -> None:
         if self.max_epochs is None:
             # One epoch by default; but, as in Lightning and ms-swift, a step limit alone is not cut short by it.
-            self.max_epochs = 1 if self.max_steps == -1 else -1
+            self.max_epochs = Derived(1 if self.max_steps == -1 else -1)
         if self.max_steps == self.max_epochs == -1:
             raise UserError("trainer.max_steps: the schedule needs an end; set it or trainer.max_epochs")
         if self.devices in (0, []):

@@ -1,7 +1,7 @@
 """The dimensions of a model, read from its config.json. Whatever we cannot run is refused here, by name."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -87,7 +87,15 @@ def read_architecture(folder: Path) -> Architecture:
     try:
         _refuse_unsupported(config)
         vision = _vision_shape(config["vision_config"], folder) if config["model_type"] == "qwen3_vl" else None
-        return Architecture(config["model_type"], _text_shape(config), vision)
+        text = _text_shape(config)
+        for shape in filter(None, (text, vision)):
+            for field in fields(shape):
+                size = getattr(shape, field.name)
+                if field.type is int and not (isinstance(size, int) and size > 0):
+                    raise UserError(f"expected a positive whole number for the dimension {field.name}, got {size!r}")
+        return Architecture(config["model_type"], text, vision)
+    except (TypeError, AttributeError, ZeroDivisionError) as error:
+        raise UserError(f"model.path: {path} holds a value of the wrong kind: {error}") from None
     except KeyError as error:
         raise UserError(f"model.path: {path} lacks {error}") from None
     except UserError as error:

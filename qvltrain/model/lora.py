@@ -109,6 +109,8 @@ def peft_config(settings: LoraConfig, names: list[str], base_model: str, multimo
 
 
 def _match(names: list[str], targets: list[str]) -> list[str]:
+    if targets in (["all"], ["all-linear"]):
+        return names
     for target in targets:
         if not any(name.endswith(f".{target}") for name in names):
             near = suggestion(target, {name.rpartition(".")[2] for name in names})
@@ -124,6 +126,9 @@ def _open_adapter(name: str, given: LoraConfig | None, seed: int) -> Adapter:
     config = read_json(folder / PEFT_CONFIG)
     unsupported = [key for key in UNSUPPORTED_PEFT_KEYS if config.get(key)]
     unsupported += [key for key, only in (("peft_type", "LORA"), ("bias", "none")) if config.get(key, only) != only]
+    # These change the base weights, or pair the adapter with changed ones.
+    if str(config.get("init_lora_weights")).startswith(("pissa", "olora", "corda", "loftq", "lora_ga")):
+        unsupported.append("init_lora_weights")
     if unsupported:
         raise UserError(f"model.adapter: {unsupported[0]}: {config[unsupported[0]]} in {PEFT_CONFIG} is not supported")
     settings = LoraConfig(config.get("r", 8), config.get("lora_alpha", 8), config.get("lora_dropout", 0.0))

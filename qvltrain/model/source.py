@@ -75,7 +75,9 @@ class Source:
         if (folder / "model.safetensors").is_file():
             files = ["model.safetensors"]
         elif index.is_file():
-            files = sorted(set(read_json(index)["weight_map"].values()))
+            if not isinstance(weight_map := read_json(index).get("weight_map"), dict):
+                raise UserError(f"model.path: {index} has no weight_map")
+            files = sorted(set(map(str, weight_map.values())))
         else:
             raise UserError(f"model.path: {folder} has no model.safetensors; pickled weights (.bin) are not loaded")
         return {name: tensor for file in files for name, tensor in read_header(folder / file).items()}

@@ -29,6 +29,7 @@ from qvltrain.model.network import Head
 from qvltrain.parallel.engine import Engine
 from qvltrain.parallel.precision import LossScale, StepPrecision
 from qvltrain.parallel.strategy import create_engine, create_mesh
+from qvltrain.tasks.agreement import adopt_trainer, require_same_data
 from qvltrain.tasks.bad_rows import BadRows
 from qvltrain.tasks.kernels import equip
 from qvltrain.tasks.memory import STEPS_SURVEYED, RecomputeChooser, peak_gib
@@ -153,12 +154,12 @@ class StepModule(L.LightningModule):
         self.data = trainer.datamodule  # type: ignore[attr-defined]
         if not isinstance(self.data, DataModule):
             raise UserError(f"pass a qvltrain.DataModule to Trainer.{stage}")
+        require_same_data(self.config, self.data.config)
         if not training and hasattr(self, "engine"):
             self._plan_steps()
             return
-        if trainer.accumulate_grad_batches != 1 or trainer.gradient_clip_val:
-            raise UserError("set the step's size in batch, and clipping in optim.clip, not on the Trainer")
         trainer.strategy.precision_plugin = precision = StepPrecision(trainer.precision)
+        adopt_trainer(trainer, self.config)
         self.mesh = create_mesh(trainer.strategy, self.config)
         self.run_folder = self.preflight(self.data, training)
         if training:
@@ -193,10 +194,7 @@ class StepModule(L.LightningModule):
 
     def _setup_training(self, checkpoint: Checkpoint | None) -> None:
         trainer = self.trainer
-        max_epochs = -1 if trainer.max_epochs is None else trainer.max_epochs
-        if trainer.max_steps == max_epochs == -1:
-            raise UserError("trainer.max_steps: the schedule needs an end; set it or trainer.max_epochs")
-        self.total_steps = self.count_steps(trainer.max_steps, max_epochs)
+        self.total_steps = self.count_steps(trainer.max_steps, -1 if trainer.max_epochs is None else trainer.max_epochs)
         self.data.remaining = range(self.step + 1, self.total_steps + 1)
         self.skipped_in_a_row = 0
         if checkpoint is not None:
@@ -229,6 +227,9 @@ class StepModule(L.LightningModule):
 
     def configure_optimizers(self) -> Any:
         return self.engine.optimizer
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        raise UserError("Trainer.save_checkpoint writes no run that can resume; set the config's checkpoint section")
 
     def teardown(self, stage: str) -> None:
         self.run_folder.release()
