@@ -51,7 +51,7 @@ def embed(
     full_width = blueprint.architecture.text.hidden
     if width is not None and not 1 <= width <= full_width:
         raise UserError(f"width: must be from 1 to the model's {full_width}, got {width}")
-    device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    device = _device(device)
     engine = ReplicatedEngine(Mesh(), device, StepPrecision(resolve_precision(precision, device.type == "cuda")).dtype)
     engine.setup(blueprint, blueprint.read, None)
     equip(engine, blueprint.config)
@@ -71,6 +71,16 @@ def embed(
         vectors.append(shortened(hidden.float(), width or full_width).cpu())
     table = torch.cat(vectors).numpy()
     return table if items is inputs else table[0]
+
+
+def _device(name: str | torch.device | None) -> torch.device:
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+    except (RuntimeError, TypeError):
+        raise UserError(f"device: expected a name such as cpu, cuda or cuda:1, got {name!r}") from None
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise UserError(f"device: there is no {device}; this process sees {torch.cuda.device_count()} GPUs")
+    return device
 
 
 def _open(name: str, instruction: str | None) -> tuple[Blueprint, DataConfig]:

@@ -155,3 +155,9 @@ def test_the_examples_in_the_manual_agree(export, picture):
         exec(example.replace("width=256", "device='cpu'"), names)
     assert relative_error(ours["vectors"], theirs["vectors"]) < 1e-3  # on a GPU, convolutions use TF32
     assert relative_error(ours["vectors"][:1], plain["vector"]) < TOLERANCE
+
+
+@pytest.mark.parametrize("device", ["gpu", "cuda:99"])
+def test_a_device_that_does_not_exist_is_refused(tiny_model, device):
+    with pytest.raises(qvltrain.UserError, match=f"^device: .*{device}"):
+        qvltrain.embed(tiny_model, "a", device=device)

@@ -185,7 +185,7 @@ REFUSED = {
     "idle key": (GOOD, ["embedding.loss=contrastive", "embedding.query_query=true"], "embedding.query_query: applies"),
     "unknown channel": (GOOD, ["embedding.channel_weights={x: 1}"], "no row has the channel x"),
     "one row a step": (GOOD, ["batch.rows=1"], r"batch.rows: step 1 has nothing to contrast.*rows.jsonl:1.*Raise"),
-    "a row left over": (GOOD, ["batch.rows=2"], r"step 2 has nothing to contrast.*rows.jsonl:3.*data.drop_last"),
+    "a full last step": ([pair("a", "b", negatives=["c"]), GOOD[1]], ["batch.rows=1"], "step 2 has nothing to contr"),
     "no negatives": (GOOD, ["embedding.in_batch_negatives=false"], "in_batch_negatives: .*nothing to contrast"),
     "one positive": ([pair("a", "b"), pair("c", "b")], [], r"step 1 has nothing to contrast.*rows.jsonl:1"),
     "no positive": ([*GOOD, {"messages": said("a")}], [], "rows.jsonl:4: positive_messages: the row has no positive"),
@@ -212,3 +212,17 @@ def test_a_step_without_contrast_can_be_passed_over(tmp_path, tiny_model):
     first, second = metrics(tmp_path / "run")
     assert first["loss"] == first["grad_norm"] == 0
     assert second["grad_norm"] > 0
+    assert (first["skipped"], second.get("skipped")) == (1, None)
+
+
+def test_a_row_left_over_is_passed_over_and_moves_no_weight(tmp_path, tiny_model, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("qvltrain"), "handlers", [caplog.handler])
+    sections = {"task": "embedding", "batch": {"rows": 2}, "optim": {"name": "adamw", "schedule": "constant"}}
+    config = make_config(tiny_model, write_rows(tmp_path / "rows.jsonl", GOOD), tmp_path / "run", **sections)
+    before, after = (
+        {name: value.clone() for name, value in weights(qvltrain.fit(config, [f"trainer.max_steps={n}"]).final).items()}
+        for n in (1, 2)
+    )
+    torch.testing.assert_close(after, before, rtol=0, atol=0)
+    assert [line.get("skipped") for line in metrics(tmp_path / "run")] == [None, 1]
+    assert "rows.jsonl:3), so it is passed over" in caplog.text

@@ -35,6 +35,7 @@ BUILTIN = builtin_rewards(GRPOConfig(max_completion_length=10, soft_cache_length
         ("format", "<think>a\nb</think>\n<answer>c</answer>", None, 1),
         ("format", "<think>a</think><answer>c</answer>\n", None, 0),
         ("format", "<answer>c</answer>", None, 0),
+        ("format", "<think></think><answer>1</answer> junk <answer>2</answer>", None, 0),
         ("iou", '[{"bbox_2d": [0, 0, 10, 10]}]', [0, 5, 10, 15], 1 / 3),
         ("iou", "<|box_start|>(10,10),(0,0)<|box_end|>", "(0,0),(10,10)", 1),
         ("iou", "<think>[5,5,6,6]</think>[0,0,1,1] [2,2,3,3]", [[2, 2, 3, 3], [0, 0, 1, 2]], 0.75),
@@ -42,6 +43,8 @@ BUILTIN = builtin_rewards(GRPOConfig(max_completion_length=10, soft_cache_length
         ("iou", f"[0,0,{'9' * 400},1]", [0, 0, 1, 1], 0),
         ("iou", "nothing", [0, 0, 1, 1], 0),
         ("iou", "nothing", [], 1),
+        ("iou", "nothing", "```json\n[]\n```", 1),
+        ("iou", "[0,0,1,1]", "<answer>[]</answer>", 0),
         ("repetition", "a b c A b c", None, -0.25),
         ("repetition", "a a", None, 0),
     ],
@@ -53,6 +56,7 @@ def test_builtin_rewards(name, completion, solution, expected):
 
 def test_the_length_reward_falls_over_the_last_tokens():
     assert BUILTIN["length"](["", "", ""], [[[1] * 6], [[1] * 3, [1] * 4], [[1] * 10]]) == [0, -0.25, -1]
+    assert BUILTIN["length"]([""], [[[1] * 10] * 3]) == [-1]
 
 
 def scores(function, timeout=60.0, rows=(1, 1, 2)):
@@ -229,4 +233,64 @@ def test_a_reward_that_always_fails_ends_even_a_run_that_skips(tiny_model, tmp_p
     grpo = {"rewards": [f"{__name__}:nan_on_marked_rows"], "on_reward_error": "skip"}
     with pytest.raises(UserError, match="No prompt has been scored in 2 rollouts"):
         qvltrain.fit(grpo_config(tiny_model, data, tmp_path / "run", grpo, optim={"max_skipped_steps": 2}))
-    assert metrics(tmp_path / "run")[0]["grad_norm"] == 0
+    (line,) = metrics(tmp_path / "run")
+    assert (line["grad_norm"], line["skipped"]) == (0, 1)
+
+
+@pytest.mark.parametrize(
+    ("answer", "solution", "expected"),
+    [
+        ("3 cats", "3 dogs", 0),
+        ("555-1234", "556-1235", 0),
+        ("A 52", "B 52", 0),
+        ("2024-03-01", "2024-01-03", 0),
+        ("10:30", "1:3", 0),
+        ("3 pm", "3 am", 0),
+        (r"\boxed{3}", "B. 3 dogs", 0),
+        ("2", r"2\sqrt{2}", 0),
+        (r"2\sqrt{2}", "2", 0),
+        (r"\sqrt{8}", r"2\sqrt{2}", 1),
+        ("1000", "1,000", 1),
+        ("3", 3.0, 1),
+        ("0.5", "1/2", 1),
+        (r"\frac{1}{2}", r"Halve it to get $\boxed{0.5}$.", 1),
+        ("$1+x^2$", "<answer>x^2 + 1</answer>", 1),
+    ],
+)
+def test_only_mathematics_is_compared_as_mathematics(answer, solution, expected):
+    pytest.importorskip("math_verify")
+    assert BUILTIN["accuracy"]([f"<answer>{answer}</answer>"], [solution]) == [expected]
+
+
+@pytest.mark.parametrize("solution", [{"x1": 1, "y1": 2, "x2": 3, "y2": 4}, "1 2 30 40", "<bbox>"], ids=str)
+def test_a_solution_whose_boxes_cannot_be_read_is_named(solution):
+    *sound, fault = scores(lambda texts, row: BUILTIN["iou"](texts, [solution if n == 2 else [] for n in row]))
+    assert sound == [1, 1] and re.search("has no box.*on rows.jsonl:2$", fault)
+
+
+def needs_keyword(completions, **columns):
+    return [None if word is None else len(text) for text, word in zip(completions, columns["keyword"])]
+
+
+def test_a_sparse_column_is_always_passed_and_what_is_idle_is_named_once(tiny_model, tmp_path, caplog):
+    data = write_rows(tmp_path / "rows.jsonl", [chat("One?"), chat("Two?"), chat("Three?", keyword="x")])
+    grpo = {"rewards": [f"{__name__}:needs_keyword"], "max_resample_times": 9}
+    qvltrain.fit(grpo_config(tiny_model, data, tmp_path / "run", grpo, batch={"rows": 1}, trainer={"max_steps": 3}))
+    assert ["reward/needs_keyword" in line for line in metrics(tmp_path / "run")] == [False, False, True]
+    (warning,) = {message for message in caplog.messages if "every reward is None" in message}
+    assert "rows.jsonl:1" in warning
+    assert "grpo.max_resample_times has no effect" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("key", "idle", "active"),
+    [
+        ("max_resample_times", {}, {"dynamic_sample": True}),
+        ("rollout_importance_sampling_threshold", {}, {"rollout_importance_sampling_mode": "token_mask"}),
+        ("epsilon", {"loss_type": "cispo", "epsilon_high": 5}, {"loss_type": "cispo"}),
+    ],
+)
+def test_keys_without_effect_are_named(key, idle, active):
+    (remark,) = GRPOConfig(**idle, **{key: 5}).idle_keys()
+    assert remark.startswith(f"grpo.{key} has no effect")
+    assert GRPOConfig(**active, **{key: 5}).idle_keys() == GRPOConfig(**idle).idle_keys() == []

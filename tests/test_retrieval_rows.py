@@ -100,7 +100,7 @@ def test_videos_as_documents(tmp_path, tiny_model):
         ({"positive_videos": [[], ["a.mp4"]]}, "infonce", "positive_videos has 2 lists, but positive_messages has 1"),
         ({"negative_images": [["a.png"]]}, "infonce", "negative_images has 1 lists, but negative_messages has 0"),
         ({"positive_images": [["missing.png"]]}, "infonce", r"positive_messages\[0\]: .*missing.png"),
-        ({"label": 0}, "infonce", "label: 0 marks a pair as unrelated"),
+        *(({"label": label}, "infonce", "label: infonce .* would ignore") for label in (0, "0", -1, 0.05)),
         ({"label": "high"}, "contrastive", "label: expected a number"),
         ({"label": 4.2}, "cosine_similarity", "label: .* from -1 to 1"),
         ({"label": 0.5}, "online_contrastive", "label: .* 0 or 1"),
@@ -109,3 +109,26 @@ def test_videos_as_documents(tmp_path, tiny_model):
 def test_bad_rows(tiny_model, columns, loss, message):
     with pytest.raises(RowError, match=message):
         encode(tiny_model, pair("q", "p") | columns, embedding={"loss": loss})
+
+
+def test_a_reranker_refuses_a_label_that_it_would_ignore(tiny_model):
+    assert [sequence.label for sequence in encode(tiny_model, pair("q", "p", label=1), "reranker")] == [1]
+    with pytest.raises(RowError, match=r"label: a reranker .* would ignore 0"):
+        encode(tiny_model, pair("q", "p", label=0), "reranker")
+
+
+@pytest.mark.parametrize("truncation", ["left", "right"])
+@pytest.mark.parametrize("repeats", [(200, 0), (0, 200), (200, 300)], ids=str)
+def test_a_reranker_shortens_only_the_query_and_the_document(tiny_model, texts, truncation, repeats):
+    query, document = (f"one {'猫 é ' * count}two" for count in repeats)
+    (empty,) = encode(tiny_model, pair("a", "b"), "reranker")
+    data = {"max_length": len(empty) + 40, "truncation": truncation}
+    (cut,) = encode(tiny_model, pair(query, document), "reranker", data=data)
+    assert data["max_length"] - 8 < len(cut) <= data["max_length"]
+    before, after = texts([empty])[0].split("a\n<Document>:b")
+    kept = texts([cut])[0].removeprefix(before).removesuffix(after).split("\n<Document>:")
+    for whole, part in zip((query, document), kept, strict=True):
+        assert len(part) >= len("one two")
+        assert whole.startswith(part) if truncation == "right" else whole.endswith(part)
+    with pytest.raises(RowError, match="leaves no room for the query and the document"):
+        encode(tiny_model, pair(query, document), "reranker", data=data | {"max_length": len(empty) - 1})

@@ -61,3 +61,23 @@ class GRPOConfig:
             raise UserError(
                 f"grpo.soft_cache_length: must not exceed grpo.max_completion_length ({self.max_completion_length})"
             )
+
+    def idle_keys(self) -> list[str]:
+        """Keys that are set to no effect. They are not refused, since ms-swift's jobs carry them."""
+        mode = self.rollout_importance_sampling_mode
+        conditions = {
+            "max_resample_times": (not self.dynamic_sample, "without grpo.dynamic_sample"),
+            "rollout_importance_sampling_threshold": (
+                mode == "none" or (mode == "auto" and not self.rollout.asynchronous),
+                "without a correction; set grpo.rollout_importance_sampling_mode",
+            ),
+            "epsilon": (
+                self.loss_type == "cispo" and self.epsilon_high is not None,
+                "under cispo, whose only bound is grpo.epsilon_high",
+            ),
+        }
+        return [
+            f"grpo.{key} has no effect {reason}"
+            for key, (idle, reason) in conditions.items()
+            if idle and getattr(self, key) != getattr(GRPOConfig, key)
+        ]

@@ -1,10 +1,11 @@
 """Rows of a query with its positives and negatives, as the sequences that embedders and rerankers read."""
 
+import bisect
 import contextlib
 import dataclasses
 import hashlib
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,7 @@ from qvltrain.data.conversation import Conversation, Message, parse_conversation
 from qvltrain.data.encoders import RowEncoder
 from qvltrain.data.rows import Row
 from qvltrain.data.sequence import TokenSequence
-from qvltrain.data.template import END_OF_TEXT, Template
+from qvltrain.data.template import END_OF_TEXT, TAGS, Template
 from qvltrain.errors import RowError
 
 EMBEDDER_INSTRUCTION = "Represent the user's input."
@@ -82,19 +83,55 @@ def reranker_prompt(template: Template, query: Conversation, document: Conversat
         if theirs and _only_text(query, "a reranker").count(tag) > len(own):
             raise RowError(f"the query has a {tag} tag without a file, which would take the document's")
     instructions = (document.system, query.system, template.config.system, prompt.instruction)
-    question = prompt.question.format(
-        instruction=next(text for text in instructions if text is not None),
-        query=_with_media_tags(query),
-        document=_with_media_tags(document),
-    )
-    asked = dataclasses.replace(
-        query,
-        messages=[Message("user", question)],
-        system=RERANKER_SYSTEM,
-        images=query.images + document.images,
-        videos=query.videos + document.videos,
-    )
-    return _pooled(template, template.prompt(asked, [(prompt.answer_opening, 0.0)]))
+    instruction = next(text for text in instructions if text is not None)
+
+    def tokens(texts: list[str]) -> TokenSequence:
+        question = prompt.question.format(instruction=instruction, query=texts[0], document=texts[1])
+        asked = dataclasses.replace(
+            query,
+            messages=[Message("user", question)],
+            system=RERANKER_SYSTEM,
+            images=query.images + document.images,
+            videos=query.videos + document.videos,
+        )
+        return template.prompt(asked, [(prompt.answer_opening, 0.0)])
+
+    return _pooled(template, _cut_to_fit(template, tokens, [_with_media_tags(query), _with_media_tags(document)]))
+
+
+def _cut_to_fit(template: Template, tokens: Callable[[list[str]], TokenSequence], texts: list[str]) -> TokenSequence:
+    """The prompt with only `texts` shortened, the longest first. Each must keep something."""
+    limit, side = template.config.max_length, template.config.truncation
+    whole = sequence = tokens(texts)
+    if len(whole) <= limit or side not in ("left", "right"):
+        return whole
+    counts = [sum(map(len, template.tokenizer.encode(TAGS.split(text)[::2]))) for text in texts]
+    room = limit - len(whole) + sum(counts)
+    cap = bisect.bisect_right(range(max(counts)), room, key=lambda cap: sum(min(cap, count) for count in counts))
+    # A cut text may tokenise differently, so the first cap need not fit.
+    while len(sequence) > limit:
+        cap -= 1
+        kept = [_cut(template, text, cap) if count > cap else text for text, count in zip(texts, counts)]
+        if cap < 1 or any(text.strip() and not rest.strip() for text, rest in zip(texts, kept)):
+            raise RowError(
+                f"{len(whole)} tokens exceed data.max_length ({limit}), which leaves no room for the query and the "
+                "document beside the prompt and any pictures"
+            )
+        sequence = tokens(kept)
+    return sequence
+
+
+def _cut(template: Template, text: str, cap: int) -> str:
+    """The first or last `cap` tokens of a text, and all of its tags."""
+    parts, tokenizer, from_left = TAGS.split(text), template.tokenizer, template.config.truncation == "left"
+    for place in range(0, len(parts), 2)[:: -1 if from_left else 1]:
+        (ids,) = tokenizer.encode([parts[place]])
+        if len(ids) > cap:
+            ids = ids[len(ids) - cap :] if from_left else ids[: max(0, cap)]
+            # The cut may fall within a character.
+            parts[place] = tokenizer.decode(ids, control_tokens=True).strip("\ufffd")
+        cap -= len(ids)
+    return "".join(parts)
 
 
 class EmbeddingEncoder(RowEncoder):
@@ -118,8 +155,7 @@ class EmbeddingEncoder(RowEncoder):
         if label is None:
             return 1.0
         if loss == "infonce":
-            if label == 0:
-                raise RowError("label: 0 marks a pair as unrelated, which infonce cannot use; set embedding.loss")
+            _refuse_idle_label(label, "infonce", "set embedding.loss")
             return 1.0
         try:
             number = float(label)
@@ -139,6 +175,7 @@ class RerankerEncoder(RowEncoder):
     """The query with each positive, then with each negative."""
 
     def encode(self, row: Row) -> list[TokenSequence]:
+        _refuse_idle_label(row.fields.get("label"), "a reranker", "put unrelated documents in negative_messages")
         query, sequences = parse_side(row), []
         documents = _documents(row, self.config.reranker)
         if self.config.reranker.loss == "listwise" and all(role == "positive" for role, *_ in documents):
@@ -167,6 +204,14 @@ def parse_side(row: Row) -> Conversation:
         # A column such as `answer` is no part of the query.
         conversation.messages.pop()
     return conversation
+
+
+def _refuse_idle_label(label: Any, reader: str, remedy: str) -> None:
+    if label not in (None, 1, "1", "1.0"):
+        raise RowError(
+            f"label: {reader} takes every positive as a full match, and would ignore {label!r:.40}; "
+            f"{remedy}, or rename the column with data.columns"
+        )
 
 
 def _documents(row: Row, limits: EmbeddingConfig | RerankerConfig) -> list[tuple[str, str, Row]]:

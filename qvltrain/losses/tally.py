@@ -14,6 +14,7 @@ class Tally:
     def __init__(self) -> None:
         self._entries: list[tuple[Sequence[Any], Any, Any]] = []
         self.local_tokens = 0
+        self.passed_over = False  # A task sets it, on all ranks, when the step has nothing to learn from.
 
     def add(self, name: str, total: Tensor | float, count: Tensor | float) -> None:
         """The metric will be the sum of totals over the sum of counts, across passes and ranks."""

@@ -115,7 +115,10 @@ class Episode:
     def follow_request(self, reply_replaced: bool = False) -> None:
         """Bring the tokens up to date with whatever the scheduler did to the request. Raises RowError."""
         request, (messages, images, videos) = self.request, self.noted
-        given = getattr(request, "messages", None)
+        for name, kind in {"messages": list, "images": list, "videos": list, "data_dict": dict}.items():
+            if not isinstance(value := getattr(request, name, None), kind):
+                raise RowError(f"infer_request.{name}: expected a {kind.__name__}, got {value!r:.40}")
+        given = request.messages
         if not (given and all(isinstance(one, dict) and {"role", "content"} <= one.keys() for one in given)):
             raise RowError("infer_request.messages: expected a list of {role, content}")
         # An empty last reply asks for the one before it to be continued.

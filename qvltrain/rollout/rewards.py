@@ -29,11 +29,12 @@ class Reward:
     name: str
     function: Callable[..., Any]
     from_plugin: bool = False  # Then it expects what ms-swift would pass.
+    columns: Sequence[str] = ()  # of all the data; the rows of one call may have fewer
 
     def __call__(self, samples: Sequence[Sample], trainer_state: object) -> Any:
         """Each column is a list, with None for rows that lack it."""
         named, required, takes_all = column_parameters(self.function)
-        present = dict.fromkeys(name for sample in samples for name in sample.columns)
+        present = dict.fromkeys([*self.columns, *(name for sample in samples for name in sample.columns)])
         names = [name for name in present if takes_all or name in named] + required
         columns: dict[str, Any] = {name: [sample.columns.get(name) for sample in samples] for name in names}
         if "trainer_state" in named or (takes_all and self.from_plugin):

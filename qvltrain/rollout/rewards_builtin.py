@@ -16,6 +16,10 @@ Box = tuple[float, float, float, float]
 _NUMBER = r"\s*(-?\d+(?:\.\d+)?)\s*"
 # [x1, y1, x2, y2], or (x1,y1),(x2,y2)
 _BOX = re.compile(rf"[\[(]{_NUMBER},{_NUMBER}(?:\)\s*,\s*\(|,){_NUMBER},{_NUMBER}[\])]")
+_NO_BOXES = re.compile(r"(```(json)? ?)?(\[ ?\])?( ?```)?")
+_ONE_NUMBER = re.compile(r"[-+]?\$?(\d{1,3}(,\d{3})+|\d+|(?=\.\d))(\.\d+)?([eE][-+]?\d+| ?/ ?\d+| ?%)?")
+_DELIMITED = re.compile(r"\$\$?[^$]+\$\$?|\\\(.+\\\)|\\\[.+\\\]")
+_COMMAND = re.compile(r"\\(begin|end)\{\w+\}|\\[a-zA-Z]+")
 
 
 def accuracy(completions: list[str], solution: list[Any], **_: Any) -> list[float | None]:
@@ -27,10 +31,11 @@ def accuracy(completions: list[str], solution: list[Any], **_: Any) -> list[floa
 
 
 def think_then_answer(completions: list[str], **_: Any) -> list[float]:
-    """1 for <think>…</think><answer>…</answer> with nothing before or after."""
+    """1 for <think>…</think><answer>…</answer> with nothing before or after, and no tag twice."""
     return [
         float(
-            text.startswith("<think>") and text.endswith("</answer>") and bool(re.search(r"</think>\s*<answer>", text))
+            all(text.count(tag) == 1 for tag in ("<think>", "</think>", "<answer>", "</answer>"))
+            and bool(re.fullmatch(r"<think>.*</think>\s*<answer>.*</answer>", text, re.DOTALL))
         )
         for text in completions
     ]
@@ -39,7 +44,7 @@ def think_then_answer(completions: list[str], **_: Any) -> list[float]:
 def iou(completions: list[str], solution: list[Any], **_: Any) -> list[float | None]:
     """Intersection over union of the best-matching pairs of boxes; a missing or surplus box scores zero."""
     return [
-        None if known is None else _matched_overlap(_boxes(text), _boxes(str(known)))
+        None if known is None else _matched_overlap(_boxes(text), _known_boxes(str(known)))
         for text, known in zip(completions, solution)
     ]
 
@@ -59,7 +64,8 @@ def builtin_rewards(config: GRPOConfig) -> dict[str, Callable[..., Any]]:
 
     def length(completions: list[str], response_token_ids: list[list[list[int]]], **_: Any) -> list[float]:
         """Falls from 0 to -1 over the last `soft_cache_length` tokens before the limit."""
-        return [min(0.0, (limit - slope - sum(map(len, turns))) / slope) for turns in response_token_ids]
+        shares = ((limit - slope - sum(map(len, turns))) / slope for turns in response_token_ids)
+        return [max(-1.0, min(0.0, share)) for share in shares]
 
     return {"accuracy": accuracy, "format": think_then_answer, "iou": iou, "repetition": repetition, "length": length}
 
@@ -86,15 +92,24 @@ def _boxed(text: str) -> str | None:
 
 def _bare_answer(text: str) -> str:
     text = _tagged(text) or text.rpartition("</think>")[2]
-    return " ".join((_boxed(text) or text).split()).removesuffix(".").casefold()
+    return " ".join((_boxed(text) or text).split()).removesuffix(".")
+
+
+def _as_mathematics(text: str) -> str | None:
+    """The bare answer for math-verify, if all of it is mathematics. From prose it would pick any number."""
+    bare = _bare_answer(text)
+    if _ONE_NUMBER.fullmatch(bare) or _DELIMITED.fullmatch(bare):
+        return bare
+    has_words = re.search(r"[^\W\d_]{3}", _COMMAND.sub(" ", bare))
+    return f"${bare}$" if (_boxed(text) or re.search(r"[\\^=]", bare)) and not has_words else None
 
 
 def _is_right(completion: str, solution: str) -> bool:
-    if _bare_answer(completion) == _bare_answer(solution):
+    if _bare_answer(completion).casefold() == _bare_answer(solution).casefold():
         return True
-    answer = _tagged(completion)
+    answer, known = _tagged(completion), _as_mathematics(solution)
     # Outside answer tags only LaTeX counts, or any number in the reasoning would.
-    if not has_math_verify() or (answer is None and not re.search(r"[$\\]", completion)):
+    if known is None or not has_math_verify() or (answer is None and not re.search(r"[$\\]", completion)):
         return False
     from math_verify import LatexExtractionConfig, parse, verify
 
@@ -102,13 +117,20 @@ def _is_right(completion: str, solution: str) -> bool:
     seconds = 5 if threading.current_thread() is threading.main_thread() else None
     read = functools.partial(parse, extraction_mode="first_match", parsing_timeout=seconds)
     latex = [LatexExtractionConfig(boxed_match_priority=0, try_extract_without_anchor=False)]
-    given = read(completion, latex) if answer is None else read(answer.strip())
-    return verify(read((_tagged(solution) or solution).strip()), given, timeout_seconds=seconds)
+    given = read(completion, latex) if answer is None else read(_as_mathematics(answer) or answer.strip())
+    return verify(read(known), given, timeout_seconds=seconds)
 
 
 def _boxes(text: str) -> list[Box]:
     corners = (map(float, match) for match in _BOX.findall(_tagged(text) or text.rpartition("</think>")[2]))
     return [(min(x1, x2), min(y1, y2), max(x1, x2), max(y1, y2)) for x1, y1, x2, y2 in corners]
+
+
+def _known_boxes(solution: str) -> list[Box]:
+    boxes = _boxes(solution)
+    if not boxes and not _NO_BOXES.fullmatch(_bare_answer(solution)):
+        raise ValueError(f"the solution {solution!r:.60} has no box; write [x1, y1, x2, y2], or [] for none")
+    return boxes
 
 
 def _overlap(a: Box, b: Box) -> float:

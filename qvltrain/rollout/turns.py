@@ -3,6 +3,7 @@
 import copy
 import functools
 import itertools
+import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -116,11 +117,24 @@ def _take_result(episode: Episode, result: Any) -> bool:
     """Says whether the scheduler gave the reply's tokens itself."""
     if not isinstance(result, Mapping):
         raise RowError(f"expected a dict as its result, got {result!r:.40}")
-    episode.infos |= result.get("rollout_infos") or {}
-    ids, mask = result.get("response_token_ids"), result.get("response_loss_mask")
+    infos = result.get("rollout_infos") or {}
+    if not isinstance(infos, Mapping):
+        raise RowError(f"rollout_infos: expected a dict, got {infos!r:.40}")
+    episode.infos |= infos
+    ids, mask = _whole_numbers(result, "response_token_ids"), _whole_numbers(result, "response_loss_mask")
     if ids is not None or mask is not None:
         episode.replace_reply(ids, mask)
     return ids is not None
+
+
+def _whole_numbers(result: Mapping[str, Any], key: str) -> list[int] | None:
+    given: Any = result.get(key)
+    if given is None:
+        return None
+    values = given.tolist() if hasattr(given, "tolist") else given
+    if isinstance(values, list | tuple) and all(isinstance(one, numbers.Real) and one % 1 == 0 for one in values):
+        return [int(one) for one in values]
+    raise RowError(f"{key}: expected a flat list of whole numbers, for this turn's reply; got {values!r:.40}")
 
 
 def _take_step(episode: Episode, result: Any) -> None:

@@ -279,12 +279,16 @@ class StepModule(L.LightningModule):
             means, suspects = tally.reduce(self.mesh.gather)
             loss = means.pop("loss", 0.0)
             healthy = math.isfinite(loss) and not suspects
-            norm = self.engine.step(factor, self.loss_scale.value, healthy)
+            # Without a gradient, momentum and decay would still move the weights.
+            passed_over = tally.passed_over or not len(step.rows)
+            norm = self.engine.step(factor, self.loss_scale.value, healthy and not passed_over)
             # An fp16 overflow costs no rows: the step runs again at a smaller scale.
             if math.isfinite(norm) or not healthy or not self.loss_scale.back_off():
                 break
         outcome = {"loss": loss, "grad_norm": norm, **means, "local_tokens": tally.local_tokens}
         if healthy and math.isfinite(norm):
+            if passed_over:
+                return outcome | {"skipped": 1}
             self.loss_scale.count_good_step()
             self.skipped_in_a_row = 0
             return outcome

@@ -61,13 +61,12 @@ class EmbeddingModule(PooledModule):
         assert config.trainer.max_epochs is not None
         for number in range(1, schedule.total_steps(config.trainer.max_steps, config.trainer.max_epochs) + 1):
             step = schedule.step(number)
-            if len(step.rows) == 1 and bare[step.rows[0]]:
+            if len(step.rows) == 1 and bare[step.rows[0]] and not self.is_left_over(step, index):
                 key = "batch.rows" if config.batch.rows else "batch.tokens"
-                left_over = step.ends_epoch and len(index) > 1
                 raise UserError(
                     f"{key}: step {number} has nothing to contrast, as its only row "
                     f"({':'.join(map(str, index.place(step.rows[0])))}) has no negative. "
-                    + ("Set data.drop_last=true" if left_over else f"Raise {key}, or add negative_messages")
+                    f"Raise {key}, or add negative_messages"
                 )
 
     # The loss.

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import logging
 import time
 from collections.abc import Iterable, Iterator
 from types import SimpleNamespace
@@ -103,6 +104,8 @@ class GRPOModule(StepModule):
         self.stored_rollout: dict[str, Any] | None = None
         self.passes = None
         if training:
+            for remark in self.config.grpo.idle_keys():
+                self.announce("%s", remark, level=logging.WARNING)
             for name in (COMPLETIONS, VAL_COMPLETIONS):
                 self.mesh.on_first(functools.partial(drop_steps_after, self.run_folder.path / name, self.step))
         if training and self.config.grpo.beta and self.blueprint.adapter is None:
@@ -118,7 +121,8 @@ class GRPOModule(StepModule):
         if self.rollouts is None:
             grpo, template = self.config.grpo, self.data.encoder.template
             user_code = UserCode(grpo.reward_timeout)
-            scorer = Scorer(self.lookup.rewards(template.tokenizer.folder), user_code)
+            columns = self.lookup.all_columns(self.data.indexes, self.mesh)
+            scorer = Scorer(self.lookup.rewards(template.tokenizer.folder, columns), user_code)
             scheduler = self.lookup.scheduler(template.tokenizer.folder)
             turns = Turns(grpo, template, self.create_rollout_engine(), scheduler, user_code)
             self.rollouts = Rollouts(self.config, self.mesh, template, turns, scorer)
@@ -271,6 +275,7 @@ class GRPOModule(StepModule):
     def run_step(self, step: Step, tally: Tally) -> None:
         passes = self.passes
         assert passes is not None
+        tally.passed_over = not any(group.sound for group in passes.groups)
         for number, (batch, fixed) in enumerate(zip(passes.batches, passes.fixed), start=1):
             batch = batch.to(self.engine.device)
             log_probs = self.forward_pass(batch, functools.partial(self._log_probs, batch))

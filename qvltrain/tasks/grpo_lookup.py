@@ -1,9 +1,10 @@
 """From the names in the `grpo` section to the rewards and the scheduler."""
 
+import contextlib
 import functools
 import importlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -11,7 +12,8 @@ from typing import Any
 from qvltrain.config import Config
 from qvltrain.data.index import Index
 from qvltrain.data.prompt_rows import split_answer
-from qvltrain.errors import UserError, suggestion
+from qvltrain.errors import RowError, UserError, suggestion
+from qvltrain.parallel.mesh import Mesh
 from qvltrain.rollout.episode import ROLLOUT_COLUMNS, reward_columns
 from qvltrain.rollout.multi_turn import MultiTurnScheduler
 from qvltrain.rollout.rewards import Reward, column_parameters
@@ -56,7 +58,25 @@ class Lookup:
                 f"{suggestion(column, seen)}"
             )
 
-    def rewards(self, tokenizer_folder: Path) -> list[Reward]:
+    def all_columns(self, indexes: Sequence[Index], mesh: Mesh) -> list[str]:
+        """Those that any row has, if a reward could ask for one that it does not require. Every rank reads a share."""
+        parameters = [
+            column_parameters(_call_of(found))
+            for found in self.found
+            if getattr(found, "__module__", None) != builtin_rewards.__module__
+        ]
+        if not any(takes_all or named != required for named, required, takes_all in parameters):
+            return []
+        names: set[str] = set()
+        for index in indexes:
+            for number in range(mesh.rank, len(index), mesh.size):
+                # A row that has gone bad is named when it is due.
+                with contextlib.suppress(RowError):
+                    row = index.read(number)
+                    names.update(reward_columns(row, None if "solution" in names else split_answer(row)[1]))
+        return sorted(set().union(*mesh.gather(names)))
+
+    def rewards(self, tokenizer_folder: Path, columns: Sequence[str] = ()) -> list[Reward]:
         names = self.config.grpo.rewards
         short = [name.rpartition(":")[2] for name in names]
         rewards = []
@@ -65,7 +85,7 @@ class Lookup:
                 tokenizer = functools.partial(_load_tokenizer, tokenizer_folder)
                 found = _construct("grpo.rewards", name, construct_reward, found, self.config, tokenizer)
             label = short[number] + (f"#{number + 1}" if short.count(short[number]) > 1 else "")
-            rewards.append(Reward(label, found, from_plugin=name in self.plugins.rewards))
+            rewards.append(Reward(label, found, from_plugin=name in self.plugins.rewards, columns=columns))
         return rewards
 
     def scheduler(self, tokenizer_folder: Path) -> MultiTurnScheduler | None:

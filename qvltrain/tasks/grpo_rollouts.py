@@ -60,7 +60,7 @@ class Rollouts:
         self.config, self.mesh, self.template, self.turns, self.scorer = config, mesh, template, turns, scorer
         self.engine = turns.engine
         self.seconds: Counter[str] = Counter()
-        self.synced = False
+        self.synced = self.warned_of_unscored = False
         self.ahead: tuple[Step, list[Episode], Future] | None = None
 
     def sync(self) -> None:
@@ -97,6 +97,7 @@ class Rollouts:
             ranks = self.mesh.gather(([e.trajectory(sample) for e, sample in zip(episodes, samples)], notes))
         trajectories = [trajectory for theirs, _ in ranks for trajectory in theirs]
         self._report([t.fault for t in trajectories if t.fault], [note for _, theirs in ranks for note in theirs])
+        self._warn_of_unscored(trajectories, index)
         size, weights = self.config.grpo.num_generations, self.config.grpo.reward_weights
         return [
             Group.of(step.sequences[row][0], trajectories[number * size : (number + 1) * size], weights)
@@ -123,6 +124,13 @@ class Rollouts:
                 log.warning("%s; left out", fault)
             for note in dict.fromkeys(notes):
                 log.warning("%s", note)
+
+    def _warn_of_unscored(self, trajectories: list[Trajectory], index: Index) -> None:
+        rows = [t.row for t in trajectories if not t.fault and all(value is None for value in t.rewards)]
+        if rows and self.mesh.rank == 0 and not self.warned_of_unscored:
+            self.warned_of_unscored = True
+            message = "grpo.rewards: every reward is None for a completion of %s. Such completions score 0"
+            log.warning(message, place_of(index, rows[0]))
 
     @contextlib.contextmanager
     def _timed(self, name: str) -> Iterator[None]:

@@ -12,7 +12,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from qvltrain.data.datamodule import DataModule
+from qvltrain.data.index import Index
 from qvltrain.data.pairing import Member, Pairing
+from qvltrain.data.plan import PlannedStep
 from qvltrain.data.steps import Step
 from qvltrain.errors import UserError
 from qvltrain.losses.channels import channel_weights, tally_channels
@@ -78,6 +80,7 @@ class PooledModule(StepModule):
         rows, layout = self.lay_out(step)
         if not self.can_contrast(rows):
             self._report_no_contrast(step)
+            tally.passed_over = True
         # A replay must draw the same dropout masks.
         seeds = torch.randint(2**62, (len(step.micro_batches),)).tolist()
 
@@ -149,6 +152,12 @@ class PooledModule(StepModule):
             tally_channels(tally, losses, channel, self.data.channels)
         return total if self.sums_pairs else total / all_pairs
 
+    def is_left_over(self, step: Step | PlannedStep, index: Index) -> bool:
+        """Whether the step holds only what an epoch's full steps have left."""
+        config = self.config
+        full = len(step.rows) in (len(index), config.batch.rows)
+        return step.ends_epoch and not full and not config.data.drop_last
+
     def _pool_targets(self, batch: MicroBatch, hidden: Tensor, head: Tensor) -> Tensor:
         return self.pool(hidden.index_select(0, batch.targets.index), head)
 
@@ -177,9 +186,9 @@ class PooledModule(StepModule):
         problem = (
             f"step {step.number} has nothing to contrast: each document is a positive of its query ({places}{more})"
         )
-        if self.config.data.on_bad_row == "error":
+        if self.config.data.on_bad_row == "error" and not self.is_left_over(step, self.data.indexes[0]):
             raise UserError(
                 f"{problem}. Add negative_messages, or raise batch.rows and shuffle; "
                 "to pass over such steps, set data.on_bad_row=skip"
             )
-        self.announce("%s, so it gives no gradient", problem, level=logging.WARNING)
+        self.announce("%s, so it is passed over", problem, level=logging.WARNING)
