@@ -88,7 +88,8 @@ def read_architecture(folder: Path) -> Architecture:
         _refuse_unsupported(config)
         vision = _vision_shape(config["vision_config"], folder) if config["model_type"] == "qwen3_vl" else None
         text = _text_shape(config)
-        for shape in filter(None, (text, vision)):
+        shapes: list[Any] = [text] if vision is None else [text, vision]
+        for shape in shapes:
             for field in fields(shape):
                 size = getattr(shape, field.name)
                 if field.type is int and not (isinstance(size, int) and size > 0):
