@@ -74,3 +74,19 @@ def test_a_row_cannot_see_its_neighbour(tiny_model, sft_rows):
     after_first = direct.logits(engine, direct.pack(engine, [first, second]))[len(first) :]
     after_other = direct.logits(engine, direct.pack(engine, [other, second]))[len(other) :]
     assert relative_error(after_other, after_first) < 1e-6
+
+
+@pytest.mark.parametrize(("freeze", "saves"), [(["vision", "aligner"], False), ([], True)])
+def test_a_frozen_tower_saves_nothing_for_backward(tiny_model, sft_rows, freeze, saves):
+    engine, saved = direct.build_engine(tiny_model, freeze=freeze), []
+    batch = direct.pack(engine, direct.sequences_of(tiny_model, read_jsonl(sft_rows)[:1]))
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        engine.model._encode(batch.pictures)
+    assert bool(saved) == saves
+
+
+def test_rope_angles_stay_float32_in_a_bf16_model(tiny_model):
+    language = direct.build_engine(tiny_model, dtype=torch.bfloat16).model.language
+    cos, _ = language.angles(torch.tensor([[30001] * 3]))
+    exact = 30001 / 5e6 ** (torch.arange(0, 32, 2, dtype=torch.float64) / 32)
+    assert (cos[0] - exact.cos()).abs().max() < 5e-3

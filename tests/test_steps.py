@@ -7,12 +7,15 @@ import numpy as np
 import pytest
 import torch
 
+import qvltrain
 from qvltrain.config.schema import BatchConfig
 from qvltrain.data.collate import Collator
 from qvltrain.data.plan import Schedule, balance, pack_ranks
+from qvltrain.model.arithmetic import Arithmetic
+from qvltrain.model.blueprint import Blueprint
 from qvltrain.model.source import Source
 from tests import direct
-from tests.support import read_jsonl
+from tests.support import chat, make_config, read_jsonl, write_picture, write_rows
 
 
 @pytest.mark.parametrize("seed", range(25))
@@ -83,3 +86,15 @@ def test_sequence_parallel_slices_add_up_to_the_whole(tiny_model, sft_rows, seed
         for slot, pixels in zip(part.pictures.slots.tolist(), received, strict=True):
             assert torch.equal(expected.pop(rank * width + slot), pixels)
     assert not expected
+
+
+def test_ranks_are_balanced_by_arithmetic_and_not_by_tokens(tmp_path, tiny_model):
+    """Two rows of pictures and two of text, all equally long: each rank must get one of each."""
+    pictured = chat("<image>", "a", images=[write_picture(tmp_path / "picture.png", 256, 256)])
+    rows = write_rows(tmp_path / "rows.jsonl", [pictured, chat("x" * 66, "a")] * 2)
+    data = qvltrain.DataModule(make_config(tiny_model, rows, tmp_path / "run"))
+    data.plan_steps(Arithmetic(Blueprint(data.config.model)), data_size=2)
+    steps = data.train_steps
+    assert len(set(steps.index.sequences["tokens"])) == 1
+    assert steps.row_flops[0] > 2 * steps.row_flops[1]
+    assert [sorted(row % 2 for row, _ in pack) for (pack,) in steps.packs(np.arange(4))] == [[0, 1], [0, 1]]
