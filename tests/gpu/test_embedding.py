@@ -1,9 +1,8 @@
-import warnings
-
 import pytest
 import torch
 
 import qvltrain
+from tests.gpu.waits import no_waits_in
 from tests.retrieval import expected_step, one_step, query_of, retrieval_rows, step_gradients
 from tests.support import relative_error, write_rows
 
@@ -18,20 +17,8 @@ OUR_FILES = ("pooled.py", "pairing.py", "retrieval.py", "embedding.py", "channel
 
 class Watched(qvltrain.EmbeddingModule):
     def run_step(self, step, tally):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            watch_for_waits("warn")
-            try:
-                super().run_step(step, tally)
-            finally:
-                watch_for_waits("default")
-        waits = [w for w in caught if "synchronizing" in str(w.message) and w.filename.endswith(OUR_FILES)]
-        assert not [f"{wait.filename}:{wait.lineno}" for wait in waits]
-
-
-def watch_for_waits(mode):
-    if DEVICE == "cuda":
-        torch.cuda.set_sync_debug_mode(mode)
+        with no_waits_in(OUR_FILES):
+            super().run_step(step, tally)
 
 
 def test_the_gradient_cache_in_bf16_never_waits_for_the_device(tmp_path, tiny_model):

@@ -1,9 +1,8 @@
-import warnings
-
 import pytest
 import torch
 
 import qvltrain
+from tests.gpu.waits import no_waits_in
 from tests.grpo_support import HERE, grpo_config
 from tests.support import metrics
 
@@ -15,20 +14,8 @@ OUR_FILES = ("grpo.py", "grpo_passes.py", "policy.py", "picture_cache.py")
 
 class Watched(qvltrain.GRPOModule):
     def run_step(self, step, tally):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            watch_for_waits("warn")
-            try:
-                super().run_step(step, tally)
-            finally:
-                watch_for_waits("default")
-        waits = [w for w in caught if "synchronizing" in str(w.message) and w.filename.endswith(OUR_FILES)]
-        assert not [f"{wait.filename}:{wait.lineno}" for wait in waits]
-
-
-def watch_for_waits(mode):
-    if DEVICE == "cuda":
-        torch.cuda.set_sync_debug_mode(mode)
+        with no_waits_in(OUR_FILES):
+            super().run_step(step, tally)
 
 
 def test_in_bf16_the_engine_is_the_policy_and_passes_never_wait(tiny_model, sft_rows, tmp_path):
