@@ -1,15 +1,57 @@
-"""Adds a 16-bit gradient to a float32 total."""
+"""Sums a weight's gradients in float32, in the tensor that an engine gives it as `main_grad`.
 
+A step's first term overwrites the last step's sum, which saves writing zeros and reading them again.
+"""
+
+from typing import Any
+
+import torch
 from torch import Tensor
 
 from qvltrain_kernels.dispatch import triton_runs_on
 
 
-def accumulate_(total: Tensor, gradient: Tensor) -> None:
-    """PyTorch's addition of unlike dtypes is not vectorised."""
-    if total.dtype != gradient.dtype and gradient.is_contiguous() and triton_runs_on(total.device):
+def accumulate_(total: Tensor, gradient: Tensor, scale: Tensor | None = None, overwrite: bool = False) -> None:
+    """total += scale gradient. PyTorch vectorises neither unlike dtypes nor a scale that lies on the device."""
+    if total.dtype == torch.float32 and gradient.is_contiguous() and triton_runs_on(total.device):
         from qvltrain_kernels import accumulate_triton
 
-        accumulate_triton.accumulate_(total, gradient)
-    else:
+        accumulate_triton.accumulate_(total, gradient, scale, overwrite)
+        return
+    if overwrite:
+        total.zero_()
+    if scale is None:
         total.add_(gradient)
+    else:
+        total.addcmul_(gradient, scale)
+
+
+def add_product_(total: Tensor, left: Tensor, right: Tensor, alpha: float = 1.0, overwrite: bool = False) -> None:
+    """total += alpha left @ right, where total may be wider than the factors."""
+    beta = 0.0 if overwrite else 1.0
+    if total.dtype == left.dtype:
+        total.addmm_(left, right, beta=beta, alpha=alpha)
+    elif total.is_cuda and torch.cuda.get_device_capability(total.device) >= (8, 0):
+        torch.addmm(total, left, right, out_dtype=total.dtype, beta=beta, alpha=alpha, out=total)
+    else:
+        (total.zero_() if overwrite else total).add_(left @ right, alpha=alpha)
+
+
+def restart_sum(weight: Any) -> None:
+    weight.main_grad_is_stale = True
+
+
+def begin_term(weight: Any) -> bool:
+    """Whether the term that the caller now writes must overwrite `main_grad`."""
+    stale, weight.main_grad_is_stale = getattr(weight, "main_grad_is_stale", False), False
+    return stale
+
+
+def finish_sum(weight: Any) -> None:
+    """Makes `main_grad` right for a weight that no pass reached."""
+    if begin_term(weight):
+        weight.main_grad.zero_()
+
+
+def add_term_(weight: Any, gradient: Tensor, scale: Tensor | None = None) -> None:
+    accumulate_(weight.main_grad, gradient, scale, begin_term(weight))

@@ -16,6 +16,7 @@ class AdamWStep(NamedTuple):
     eps: float
     weight_decay: float
     grad_scale: float
+    clear: bool = True  # Otherwise the gradient is left undefined, which saves writing it.
 
     @property
     def step_size(self) -> float:

@@ -13,7 +13,7 @@ BLOCK = 2048
 def _adamw(
     master: tl.tensor, working: tl.tensor, grads: tl.tensor, exp_avg: tl.tensor, exp_avg_sq: tl.tensor, size: tl.int64,
     grad_scale: float, rate1: float, rate2: float, eps: float, decay: float, step_size: float, root_correction: float,
-    BLOCK: tl.constexpr,
+    CLEAR: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     mask = index < size
@@ -27,7 +27,8 @@ def _adamw(
     tl.store(exp_avg + index, mean, mask)
     tl.store(exp_avg_sq + index, square, mask)
     tl.store(master + index, weight, mask)
-    tl.store(grads + index, 0.0, mask)
+    if CLEAR:
+        tl.store(grads + index, 0.0, mask)
     if working is not None:
         tl.store(working + index, weight, mask)
 
@@ -38,5 +39,5 @@ def adamw_(
     _adamw[(triton.cdiv(master.numel(), BLOCK),)](
         master, working, grad, exp_avg, exp_avg_sq, master.numel(), float(step.grad_scale), 1.0 - step.beta1,
         1.0 - step.beta2, step.eps, 1.0 - step.lr * step.weight_decay, step.step_size, step.root_correction,
-        BLOCK, num_warps=8,
+        step.clear, BLOCK, num_warps=8,
     )  # fmt: skip

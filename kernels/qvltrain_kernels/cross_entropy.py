@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qvltrain_kernels.accumulate import add_product_, add_term_
 from qvltrain_kernels.dispatch import triton_runs_on
-from qvltrain_kernels.linear import add_product_
 
 GPU_CHUNK_BYTES = 2**30
 CPU_CHUNK_BYTES = 2**26
@@ -56,7 +56,7 @@ def _sweep(
     wide = torch.promote_types(hidden.dtype, torch.float32)
     losses = hidden.new_empty(len(hidden), dtype=wide)
     grad_hidden = None if weights is None else torch.empty_like(hidden)
-    grad_head = head.new_zeros(head.shape, dtype=wide) if head_needs_grad else None
+    grad_head = (head.new_empty if len(hidden) else head.new_zeros)(head.shape, dtype=wide) if head_needs_grad else None
     size = chunk_tokens(head.shape[0], hidden.element_size(), hidden.is_cuda)
     for start in range(0, len(hidden), size):
         chunk = slice(start, start + size)
@@ -65,7 +65,7 @@ def _sweep(
         if grad_hidden is not None:
             torch.mm(logits, head, out=grad_hidden[chunk])
         if grad_head is not None:
-            add_product_(grad_head, logits.t(), hidden[chunk])
+            add_product_(grad_head, logits.t(), hidden[chunk], overwrite=start == 0)
         del logits
     return losses, grad_hidden, grad_head
 
@@ -76,7 +76,7 @@ def _deliver(head: Tensor, gradient: Tensor | None, scale: Tensor) -> Tensor | N
         return None
     if main_grad is None:
         return gradient.mul_(scale).to(head.dtype)
-    main_grad.addcmul_(gradient, scale)
+    add_term_(head, gradient, scale)
     return None
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchao.float8.float8_ops import addmm_float8_unwrapped
 from torchao.float8.float8_utils import amax_to_scale, to_fp8_saturated
 
-from qvltrain_kernels.accumulate import accumulate_
+from qvltrain_kernels.accumulate import add_term_
 from qvltrain_kernels.pointwise import compile_for_any_token_count
 
 
@@ -63,5 +63,5 @@ class _Project(torch.autograd.Function):
         if not hasattr(ctx.weights[0], "main_grad"):
             return grad_x, *products
         for weight, product in zip(ctx.weights, products):
-            accumulate_(weight.main_grad, product)
+            add_term_(weight, product)
         return grad_x, *[None] * len(grads)

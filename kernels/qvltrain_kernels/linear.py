@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qvltrain_kernels.accumulate import add_product_, begin_term
+
 
 class Projection(NamedTuple):
     """y = x weight' + bias + lora_scale (x lora_a') lora_b'"""
@@ -53,14 +55,10 @@ def project(
     return outputs
 
 
-def add_product_(total: Tensor, left: Tensor, right: Tensor, alpha: float = 1.0) -> None:
-    """total += alpha left @ right, where total may be wider than the factors."""
-    if total.dtype == left.dtype:
-        total.addmm_(left, right, alpha=alpha)
-    elif total.is_cuda and torch.cuda.get_device_capability(total.device) >= (8, 0):
-        torch.addmm(total, left, right, out_dtype=total.dtype, alpha=alpha, out=total)
-    else:
-        total.add_(left @ right, alpha=alpha)
+def project_gelu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """A linear map with the tanh GELU in its epilogue. It has no backward pass, and on a CPU it takes another GELU."""
+    assert x.is_cuda and bias is not None
+    return torch._addmm_activation(bias, x, weight.t(), use_gelu=True)
 
 
 def weight_gradient(weight: Tensor, grad_output: Tensor, x: Tensor, alpha: float = 1.0) -> Tensor | None:
@@ -68,7 +66,7 @@ def weight_gradient(weight: Tensor, grad_output: Tensor, x: Tensor, alpha: float
     if main_grad is None:
         gradient = grad_output.t() @ x
         return gradient if alpha == 1.0 else gradient.mul_(alpha)
-    add_product_(main_grad, grad_output.t(), x, alpha)
+    add_product_(main_grad, grad_output.t(), x, alpha, begin_term(weight))
     return None
 
 

@@ -32,6 +32,7 @@ class Context:
     sin: Tensor
     attend: Callable[[int, Tensor, Tensor, Tensor], Tensor]  # (layer, query, key, value)
     ops: Pointwise
+    wanted: Tensor | None = None  # The tokens whose final state is read, if not all are.
 
 
 def parameter(*shape: int) -> nn.Parameter:
@@ -146,9 +147,10 @@ class Block(nn.Module):
         update = attention(normed, context, (lambda: first_norm.of(start, ops)) if cheap else None)
         if level == Recompute.MLP:
             middle = start + update
-            return middle, checkpoint(lambda y: mlp(second_norm.of(y, ops), ops, None), middle, use_reentrant=False)
+            update = checkpoint(lambda y: mlp(second_norm.of(y, ops), context, None), middle, use_reentrant=False)
+            return middle, update
         middle, normed = second_norm(start, update, ops)
-        return middle, mlp(normed, ops, (lambda: second_norm.of(middle, ops)) if cheap else None)
+        return middle, mlp(normed, context, (lambda: second_norm.of(middle, ops)) if cheap else None)
 
 
 def rotary_frequencies(theta: float, width: int) -> Tensor:

@@ -19,6 +19,16 @@ from qvltrain_kernels.pointwise import Pointwise
 Head = Callable[[Tensor, Tensor], Any]
 
 
+class TargetHead:
+    """A head that takes the targets' hidden states alone. The last block can then skip most of its work."""
+
+    def __init__(self, batch: MicroBatch, head: Head) -> None:
+        self.index, self.head = batch.targets.index, head
+
+    def __call__(self, hidden: Tensor, weight: Tensor) -> Any:
+        return self.head(hidden.index_select(0, self.index), weight)
+
+
 class SequenceGroup(Protocol):
     """The ranks that share one token stream."""
 
@@ -63,7 +73,8 @@ class Network(nn.Module):
                 return self.attention(query, key, value, batch.segments, True)
             return self.sequence_group.attend(self.attention, query, key, value, batch.segments)
 
-        context = Context(*self.language.angles(batch.positions), attend, self.ops)
+        wanted = head.index if isinstance(head, TargetHead) else None
+        context = Context(*self.language.angles(batch.positions), attend, self.ops, wanted)
         if batch.pictures is None:
             hidden = self.language(batch.ids, context)
         else:

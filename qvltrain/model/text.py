@@ -12,6 +12,9 @@ from qvltrain.model.layers import Block, Context, Linear, Remake, RMSNorm, Table
 from qvltrain_kernels.pointwise import Pointwise
 from qvltrain_kernels.rope import rope
 
+# A selection of tokens is padded to this, so that compiled and FP8 kernels meet no new kind of shape.
+SELECTION_MULTIPLE = 64
+
 
 class TextAttention(nn.Module):
     def __init__(self, shape: TextShape, layer: int) -> None:
@@ -35,13 +38,23 @@ class TextAttention(nn.Module):
 
 
 class TextMLP(nn.Module):
-    def __init__(self, shape: TextShape) -> None:
+    def __init__(self, shape: TextShape, last: bool = False) -> None:
         super().__init__()
+        self.last = last
         self.gate_proj = Linear(shape.hidden, shape.mlp, bias=False)
         self.up_proj = Linear(shape.hidden, shape.mlp, bias=False)
         self.down_proj = Linear(shape.mlp, shape.hidden, bias=False)
 
-    def forward(self, x: Tensor, ops: Pointwise, remake: Remake) -> Tensor:
+    def forward(self, x: Tensor, context: Context, remake: Remake) -> Tensor:
+        wanted = context.wanted
+        if wanted is None or not self.last:
+            return self._run(x, context.ops, remake)
+        # No attention follows, so the other tokens' results would go unread.
+        padded = F.pad(wanted, (0, SELECTION_MULTIPLE - len(wanted) % SELECTION_MULTIPLE))
+        update = self._run(x.index_select(0, padded), context.ops, None)
+        return torch.zeros_like(x).index_copy_(0, wanted, update[: len(wanted)])
+
+    def _run(self, x: Tensor, ops: Pointwise, remake: Remake) -> Tensor:
         gate, up = linears(x, self.gate_proj, self.up_proj, remake=remake)
         activate = functools.partial(ops.swiglu, gate, up)
         return self.down_proj(activate(), activate if remake else None)
@@ -53,7 +66,7 @@ class TextBlock(Block):
         self.input_layernorm = RMSNorm(shape.hidden, shape.eps)
         self.self_attn = TextAttention(shape, layer)
         self.post_attention_layernorm = RMSNorm(shape.hidden, shape.eps)
-        self.mlp = TextMLP(shape)
+        self.mlp = TextMLP(shape, last=layer == shape.layers - 1)
 
     def parts(self) -> tuple[RMSNorm, nn.Module, RMSNorm, nn.Module]:
         return self.input_layernorm, self.self_attn, self.post_attention_layernorm, self.mlp

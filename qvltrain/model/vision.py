@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from qvltrain.model.architecture import VisionShape
 from qvltrain.model.inputs import Pictures
 from qvltrain.model.layers import Block, Context, LayerNorm, Linear, Remake, Table, parameter, rotary_frequencies
+from qvltrain_kernels.linear import project_gelu
 from qvltrain_kernels.pointwise import Pointwise
 from qvltrain_kernels.rope import rope_packed
 
@@ -31,8 +32,12 @@ class VisionMLP(nn.Module):
         self.linear_fc1 = Linear(shape.hidden, shape.mlp, bias=True)
         self.linear_fc2 = Linear(shape.mlp, shape.hidden, bias=True)
 
-    def forward(self, x: Tensor, ops: Pointwise, remake: Remake) -> Tensor:
-        activate = functools.partial(ops.gelu_tanh, self.linear_fc1(x, remake))
+    def forward(self, x: Tensor, context: Context, remake: Remake) -> Tensor:
+        first = self.linear_fc1
+        frozen = not (x.requires_grad or first.weight.requires_grad or first.lora_scale)
+        if frozen and x.is_cuda and x.element_size() == 2:
+            return self.linear_fc2(project_gelu(x, first.weight, first.bias))
+        activate = functools.partial(context.ops.gelu_tanh, first(x, remake))
         return self.linear_fc2(activate(), activate if remake else None)
 
 

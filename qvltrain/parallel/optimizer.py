@@ -13,6 +13,8 @@ from qvltrain_kernels.adamw import AdamWStep, adamw_
 class MasterOptimizer(torch.optim.Optimizer):
     """Leaves `state` empty, because Lightning moves whatever stands there between devices."""
 
+    clears_gradients = True
+
     def __init__(self, groups: list[dict[str, Any]], optim: OptimConfig) -> None:
         super().__init__(groups, {})
         self.optim = optim
@@ -30,16 +32,17 @@ class MasterOptimizer(torch.optim.Optimizer):
     def apply(
         self, group: dict[str, Any], tensors: dict[str, Tensor], grad: Tensor, working: Tensor | None = None
     ) -> None:
-        """Update a flat run of a group's weights, and its working copy if there is one. Clears `grad`."""
+        """Update a flat run of a group's weights, and its working copy if there is one."""
         master, lr, decay = tensors[WEIGHT], group["lr"], group["weight_decay"]
         if not len(master):
             return
         if self.moments:
             beta1, beta2 = self.optim.betas
-            step = AdamWStep(self.number, lr, beta1, beta2, self.optim.eps, decay, self.grad_scale)
+            step = AdamWStep(self.number, lr, beta1, beta2, self.optim.eps, decay, self.grad_scale, self.clears_gradients)
             adamw_(master, working, grad, tensors[MOMENTS[0]], tensors[MOMENTS[1]], step)
             return
         master.mul_(1 - lr * decay).add_(grad, alpha=-lr * self.grad_scale)
-        grad.zero_()
+        if self.clears_gradients:
+            grad.zero_()
         if working is not None:
             working.copy_(master)

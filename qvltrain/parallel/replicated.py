@@ -15,6 +15,7 @@ from qvltrain.model.network import Network
 from qvltrain.model.source import ReadWeight, fill
 from qvltrain.parallel.engine import WEIGHT, Engine, Shard, clip_factor, load_whole, materialise, parameter_groups
 from qvltrain.parallel.optimizer import MasterOptimizer
+from qvltrain_kernels.accumulate import add_term_, finish_sum, restart_sum
 
 # In elements; matrix products want their operands aligned to 256 bytes.
 ALIGNMENT = 128
@@ -25,6 +26,8 @@ class FlatOptimizer(MasterOptimizer):
 
     Parameters become views of `working`, and their `main_grad` views of `grads`, where backward accumulates.
     """
+
+    clears_gradients = False  # The next step overwrites them.
 
     def __init__(
         self, groups: list[dict[str, Any]], optim: OptimConfig, device: torch.device, dtype: torch.dtype
@@ -84,6 +87,9 @@ class ReplicatedEngine(Engine):
     def step(self, lr_factor: float, loss_scale: float, healthy: bool) -> float:
         flat = self.optimizer
         assert flat is not None
+        trained = [value for group in flat.param_groups for value in group["params"]]
+        for value in trained:
+            finish_sum(value)
         if self.reducer is not None:
             self.reducer.finish()
         # By rows first: one long float32 sum loses digits on a CPU.
@@ -91,8 +97,8 @@ class ReplicatedEngine(Engine):
         if healthy and math.isfinite(norm):
             self.updates += 1
             flat.update(self.updates, lr_factor, clip_factor(norm, flat.optim.clip) / loss_scale)
-        else:
-            flat.grads.zero_()
+        for value in trained:
+            restart_sum(value)
         return norm
 
     def shards(self) -> Iterator[Shard]:
@@ -113,16 +119,17 @@ class _Reducer:
     """
 
     def __init__(self, model: Network, flat: FlatOptimizer) -> None:
-        self.buckets: list[Tensor] = []
+        self.buckets: list[tuple[Tensor, list[Tensor]]] = []  # A run of gradients, and the weights that it covers.
         self.started: list[Any] = []
         self.last = False
         self.rest, end = [], len(flat.grads)
         for layer, block in reversed(list(enumerate(model.language.layers))):
-            matrices = (name for name, value in block.named_parameters(f"language.layers.{layer}") if value.ndim > 1)
-            places = [flat.places[name] for name in matrices if name in flat.places]
+            named = block.named_parameters(f"language.layers.{layer}")
+            matrices = {name: value for name, value in named if value.ndim > 1 and name in flat.places}
+            places = [flat.places[name] for name in matrices]
             if places:
                 self.rest.append(flat.grads[places[-1].stop : end])
-                self.buckets.append(flat.grads[places[0].start : places[-1].stop])
+                self.buckets.append((flat.grads[places[0].start : places[-1].stop], list(matrices.values())))
                 end = places[0].start
                 block.register_forward_pre_hook(functools.partial(self._watch_input, len(self.buckets)))
         self.rest = [grads for grads in (*self.rest, flat.grads[:end]) if len(grads)]
@@ -144,10 +151,13 @@ class _Reducer:
             inputs[1].register_hook(lambda _: self._start(count) if self.last else None)
 
     def _start(self, count: int) -> None:
-        self.started += [dist.all_reduce(grads, async_op=True) for grads in self.buckets[len(self.started) : count]]
+        for grads, weights in self.buckets[len(self.started) : count]:
+            for value in weights:
+                finish_sum(value)
+            self.started.append(dist.all_reduce(grads, async_op=True))
 
 
 def _move_to_main_grad(value: Any) -> None:
     if value.grad is not None:
-        value.main_grad.add_(value.grad)
+        add_term_(value, value.grad)
         value.grad = None

@@ -35,12 +35,17 @@ class StateMemory(NamedTuple):
     """One rank's bytes, without activations."""
 
     resident: int  # on the device from set-up on
-    transient: int  # on the device during a step: gathered weights, gradients, buckets
+    transient: int  # on the device beside the activations: gathered weights, gradients, buckets
     host: int  # offloaded
+    surge: int = 0  # on the device too, but only before and after the activations
 
     @property
     def device(self) -> int:
         return self.resident + self.transient
+
+    def above(self, activations: float) -> float:
+        """What the surge adds to the peak."""
+        return max(0.0, self.surge - activations)
 
 
 def state_memory(blueprint: Blueprint, optim: OptimConfig | None, element_size: int, layout: Layout) -> StateMemory:
@@ -57,15 +62,16 @@ def state_memory(blueprint: Blueprint, optim: OptimConfig | None, element_size: 
     on_host = layout.offload != "none"
 
     resident: float
+    surge = 0
     if layout.strategy == "ddp":
         resident, transient, host = working + optimizer - shared_master + 4 * trained, 0.0, 0.0
     elif layout.strategy == "fsdp":
         state, gradients = share * (element_size * (total - trained) + optimizer), share * 4 * trained
         # A unit arrives in one buffer and is copied out; its gradient leaves through a float32 buffer.
-        gathered = element_size * (root + max(root, 3 * block))
-        reducing = (element_size + 4) * max(trained_root, 2 * trained_block)
+        # The root arrives before the first block runs, and its gradient leaves after the last.
         resident, host = (0, state + gradients) if on_host else (state, 0)
-        transient = gathered + reducing + gradients * (not on_host)
+        transient = element_size * (root + 3 * block) + gradients * (not on_host)
+        surge = max(element_size * root, (element_size + 4) * max(trained_root, 2 * trained_block))
     elif layout.strategy == "zero3":
         weights, state = share * working, share * (optimizer + 4 * trained)
         resident = weights * (layout.offload != "all") + (state - share * shared_master) * (not on_host)
@@ -77,7 +83,7 @@ def state_memory(blueprint: Blueprint, optim: OptimConfig | None, element_size: 
         resident, host = working + share * optimizer * (not on_host), share * (optimizer + 4 * trained) * on_host
         whole_gradients = element_size * (trained if layout.strategy == "zero1" else 2 * trained_root)
         transient = whole_gradients + share * 4 * trained + 3 * element_size * bucket
-    return StateMemory(int(resident), int(transient), int(host))
+    return StateMemory(int(resident), int(transient), int(host), surge)
 
 
 def bucket_elements(blueprint: Blueprint) -> int:
@@ -92,6 +98,10 @@ def run_memory(config: Config, blueprint: Blueprint, element_size: int, layout: 
         reference = state_memory(blueprint, None, element_size, layout)
         return StateMemory(*(ours + theirs for ours, theirs in zip(memory, reference)))
     return memory
+
+
+def run_footprint(config: Config, blueprint: Blueprint, element_size: int) -> Footprint:
+    return Footprint(blueprint, element_size, config.task in ("sft", "grpo"), config.parallel.sequence)
 
 
 def activation_budget(free_bytes: float) -> float:
@@ -126,9 +136,10 @@ def choose_layout(
     """The first of `options` with room for a pass that recomputes no matrix product, or else the roomiest; and why."""
     if len(options) == 1:
         return options[0], ""
-    footprint = Footprint(blueprint, element_size, uses_logits=config.task in ("sft", "grpo"))
+    footprint = run_footprint(config, blueprint, element_size)
     activations = footprint.peak(largest_pass(config, blueprint), footprint.uniform(Recompute.CHEAP))
-    needs = {layout: run_memory(config, blueprint, element_size, layout).device for layout in options}
+    states = {layout: run_memory(config, blueprint, element_size, layout) for layout in options}
+    needs = {layout: state.device + state.above(activations) for layout, state in states.items()}
     fitting = [layout for layout in options if activations <= activation_budget(device_bytes - needs[layout])]
     choice = fitting[0] if fitting else min(options, key=needs.__getitem__)
 

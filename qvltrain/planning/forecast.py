@@ -12,11 +12,11 @@ from qvltrain.data.plan import balance, pack_ranks
 from qvltrain.errors import UserError
 from qvltrain.model.arithmetic import Arithmetic
 from qvltrain.model.blueprint import Blueprint
-from qvltrain.model.footprint import Footprint, RecomputePlan
+from qvltrain.model.footprint import RecomputePlan
 from qvltrain.model.inputs import PassSize
 from qvltrain.model.layers import Recompute
 from qvltrain.parallel.layout import plan_layout
-from qvltrain.parallel.sizing import Layout, activation_budget, run_memory
+from qvltrain.parallel.sizing import Layout, activation_budget, run_footprint, run_memory
 from qvltrain.planning.job import Job
 
 GIB = 2**30
@@ -69,7 +69,7 @@ def forecast(config: Config, blueprint: Blueprint, job: Job, cluster: Cluster) -
     arithmetic, sequence = Arithmetic(blueprint), config.parallel.sequence
     steps = [_passes(step, arithmetic, cluster.gpus // sequence, config.batch.micro_tokens) for step in job.steps]
 
-    footprint = Footprint(blueprint, element, config.task in ("sft", "grpo"), sequence)
+    footprint = run_footprint(config, blueprint, element)
     width = Collator(None, sequence_size=sequence).slice_width
     every = [one for step in steps for rank in step for one in rank]
     sizes = {PassSize(width(int(one["tokens"].sum())), int(one["patches"].sum()) // sequence) for one in every}
@@ -80,6 +80,7 @@ def forecast(config: Config, blueprint: Blueprint, job: Job, cluster: Cluster) -
     else:
         plan = footprint.uniform(Recompute[config.model.recompute.upper()])
     activations = footprint.peak(largest, plan)
+    surge = state.above(activations)
 
     passes = float(np.mean([len(step[0]) for step in steps]))
     tokens = float(np.mean([step["tokens"].sum() for step in job.steps]))
@@ -97,9 +98,9 @@ def forecast(config: Config, blueprint: Blueprint, job: Job, cluster: Cluster) -
         for sent, span in zip(traffic.values(), (spans, sequence))
     )
     exposed = max((1 - OVERLAP) * sharding, sharding - compute) + exchanges
-    memory = {"weights and optimiser": state.resident, "gathered and in flight": state.transient}
+    memory = {"weights and optimiser": state.resident, "gathered and in flight": state.transient + surge}
     return Forecast(
-        layout, reason, sequence, config.batch.micro_tokens, plan, largest, activations <= budget,
+        layout, reason, sequence, config.batch.micro_tokens, plan, largest, activations + surge <= budget,
         {**memory, "activations": activations}, state.host, tokens, passes, compute + update,
         traffic, sharding + exchanges, compute + update + exposed,
     )  # fmt: skip

@@ -22,7 +22,7 @@ from qvltrain.losses.policy import policy_terms
 from qvltrain.losses.tally import Tally
 from qvltrain.model.inputs import MicroBatch
 from qvltrain.model.lora import adapter_disabled, is_adapter_weight
-from qvltrain.model.network import part_of
+from qvltrain.model.network import TargetHead, part_of
 from qvltrain.model.picture_cache import PictureCache
 from qvltrain.parallel.engine import Engine
 from qvltrain.parallel.strategy import create_engine
@@ -265,12 +265,12 @@ class GRPOModule(StepModule):
             with torch.no_grad(), adapter_disabled(reference.model):
                 for batch, fixed in zip(passes.batches, passes.fixed):
                     batch = batch.to(reference.device)
-                    fixed["reference"] = reference.forward(batch, functools.partial(self._log_probs, batch))
+                    fixed["reference"] = reference.forward(batch, self._log_probs(batch))
         return passes
 
-    def _log_probs(self, batch: MicroBatch, hidden: Tensor, head: Tensor) -> Tensor:
-        targets = batch.targets
-        return -token_losses(hidden.index_select(0, targets.index), head, targets.label, self.config.grpo.temperature)
+    def _log_probs(self, batch: MicroBatch) -> TargetHead:
+        labels, temperature = batch.targets.label, self.config.grpo.temperature
+        return TargetHead(batch, lambda hidden, head: -token_losses(hidden, head, labels, temperature))
 
     def run_step(self, step: Step, tally: Tally) -> None:
         passes = self.passes
@@ -278,7 +278,7 @@ class GRPOModule(StepModule):
         tally.passed_over = not any(group.sound for group in passes.groups)
         for number, (batch, fixed) in enumerate(zip(passes.batches, passes.fixed), start=1):
             batch = batch.to(self.engine.device)
-            log_probs = self.forward_pass(batch, functools.partial(self._log_probs, batch))
+            log_probs = self.forward_pass(batch, self._log_probs(batch))
             if "old" not in fixed:
                 # Before a rollout's first update the old policy is this one, which saves a pass.
                 fixed["old"] = batch.targets.values.get("old", log_probs.detach())

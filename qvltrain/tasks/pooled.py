@@ -1,6 +1,5 @@
 """The step of a task that compares one output per sequence across the whole step: the gradient cache."""
 
-import functools
 import itertools
 import logging
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ from qvltrain.errors import UserError
 from qvltrain.losses.channels import channel_weights, tally_channels
 from qvltrain.losses.tally import Tally
 from qvltrain.model.inputs import MicroBatch, Tensors
+from qvltrain.model.network import TargetHead
 from qvltrain.tasks.base import StepModule
 
 # Scores held at once, in the loss and in evaluation.
@@ -132,7 +132,7 @@ class PooledModule(StepModule):
     def outputs_of(self, batch: MicroBatch, tally: Tally | None) -> Tensor:
         """Run one pass. A replay is not tallied."""
         batch = batch.to(self.engine.device)
-        outputs = self.forward_pass(batch, functools.partial(self._pool_targets, batch))
+        outputs = self.forward_pass(batch, TargetHead(batch, self.pool))
         if tally is not None:
             tally.local_tokens += batch.local_tokens
             tally.watch(batch, outputs.detach().sum(1))
@@ -157,9 +157,6 @@ class PooledModule(StepModule):
         config = self.config
         full = len(step.rows) in (len(index), config.batch.rows)
         return step.ends_epoch and not full and not config.data.drop_last
-
-    def _pool_targets(self, batch: MicroBatch, hidden: Tensor, head: Tensor) -> Tensor:
-        return self.pool(hidden.index_select(0, batch.targets.index), head)
 
     def _share(self, outputs: Tensor, layout: Layout, pairs: Tensor, tally: Tally) -> Tensor:
         return self.weigh(*self.pair_losses(outputs, layout.pairing, pairs), layout, pairs, tally)

@@ -1,7 +1,6 @@
 """`qvltrain check-rollout`: a few throw-away GRPO steps that show whether the rollout engine follows the policy."""
 
 import dataclasses
-import functools
 import random
 import shutil
 from pathlib import Path
@@ -77,7 +76,7 @@ class RolloutCheck(GRPOModule):
         training = self.model.training
         self.model.eval()
         for batch in (batch.to(self.engine.device) for batch in passes.batches):
-            log_probs = self.engine.forward(batch, functools.partial(self._log_probs, batch))
+            log_probs = self.engine.forward(batch, self._log_probs(batch))
             sampled = batch.targets.values.get("sampled", log_probs)
             gaps = (log_probs - sampled)[~sampled.isnan()].abs()
             total, count = total + gaps.sum().item(), count + len(gaps)

@@ -12,6 +12,7 @@ from qvltrain.data.steps import Step
 from qvltrain.losses.channels import channel_weights, tally_channels
 from qvltrain.losses.tally import Tally
 from qvltrain.model.inputs import MicroBatch, Targets
+from qvltrain.model.network import TargetHead
 from qvltrain.rollout.generate import Generator, Request, Sampling
 from qvltrain.tasks.base import StepModule
 from qvltrain_kernels.cross_entropy import token_losses, weighted_loss
@@ -38,13 +39,12 @@ class SFTModule(StepModule):
     def run_step(self, step: Step, tally: Tally) -> None:
         for number, batch in enumerate(step.micro_batches, start=1):
             batch = batch.to(self.engine.device)
-            total = self.forward_pass(batch, functools.partial(self._summed_loss, batch, tally))
+            total = self.forward_pass(batch, TargetHead(batch, functools.partial(self._summed_loss, batch, tally)))
             self.backward_pass(total / max(1, step.labels), last=number == len(step.micro_batches))
             tally.local_tokens += batch.local_tokens
 
     def _summed_loss(self, batch: MicroBatch, tally: Tally, hidden: Tensor, head: Tensor) -> Tensor:
         targets = batch.targets
-        hidden = hidden.index_select(0, targets.index)
         weights = targets.weight * self.channel_weights[targets.channel]
         if type(self).token_loss is SFTModule.token_loss:
             total, losses = weighted_loss(hidden, head, targets.label, weights)
