@@ -13,7 +13,7 @@ from triton.testing import do_bench
 from qvltrain.model.attention import attention_by_shape, varlen_attention
 from qvltrain_kernels.attention import Segments
 from qvltrain_kernels.attention_triton import triton_attention
-from qvltrain_kernels.rope_triton import rotate, rotate_normed_backward
+from qvltrain_kernels.rope_triton import rotate, rotate_backward
 
 ROPE_TOKENS = 65536
 PICTURES = [4096, 2304, 3584, 1600, 4800, 2880, 3136, 2016, 5120, 2464]
@@ -41,7 +41,7 @@ def report_rope(head_dim: int, copy_rate: float) -> None:
         "forward": (2, lambda: rotate(x, cos, sin)),
         "backward": (2, lambda: rotate(grad, cos, sin, inverse=True)),
         "with norm, forward": (2, lambda: rotate(x, cos, sin, norm_weight=weight, eps=1e-6)),
-        "with norm, backward": (3, lambda: rotate_normed_backward(grad, x, cos, sin, weight, 1e-6, True)),
+        "with norm, backward": (3, lambda: rotate_backward(grad, x, cos, sin, weight, 1e-6, torch.empty_like(x), True)),
         "Liger forward": (4, lambda: liger_rope(query, key, *wide)),
     }
     shares = (f"{name} {moved * x.nbytes / seconds(work) / copy_rate:.0%}" for name, (moved, work) in cases.items())

@@ -6,12 +6,13 @@ import pytest
 import torch
 
 from qvltrain_kernels import cross_entropy
-from qvltrain_kernels.accumulate import accumulate_
+from qvltrain_kernels.accumulate import accumulate_, finish_sum, restart_sum
 from qvltrain_kernels.adamw import AdamWStep, adamw_
 from qvltrain_kernels.attention import Segments
 from qvltrain_kernels.decode import DecodeLayout, decode_attention
-from qvltrain_kernels.linear import Projection, project, project_reference
-from qvltrain_kernels.rope import rope, rope_packed
+from qvltrain_kernels.linear import Projection, adjoining, project, project_reference
+from qvltrain_kernels.rope import rope, rope_packed, rope_triple
+from qvltrain_kernels.swiglu import swiglu
 from tests.support import relative_error
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -91,6 +92,69 @@ def test_attention(heads, key_heads, head_dim, causal):
     )
 
 
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize("lead", [6, 30, 200])
+def test_attention_to_a_key_that_scores_far_above_the_nearby_ones(lead, causal):
+    """The lead, in nats, is within the range of fp16, of bf16 only, and of neither."""
+    from qvltrain_kernels.attention_triton import triton_attention
+
+    query, key, value = (random(300, 1, 64, dtype=HALF).detach() for _ in range(3))
+    query[:, 0, 0], key[:, 0, 0] = 8, 0
+    key[[3, 70], 0, 0] = lead
+    output = triton_attention(query, key, value.requires_grad_(), Segments([300]), causal)
+    wide = value.detach().double().requires_grad_()
+    expected, grad = attended(query.double(), key.double(), wide, [300], causal), torch.randn_like(output)
+    assert relative_error(output, expected) < TOLERANCES[HALF]
+    gradients = torch.autograd.grad(output, value, grad), torch.autograd.grad(expected, wide, grad.double())
+    assert relative_error(gradients[0][0], gradients[1][0]) < TOLERANCES[HALF]
+
+
+@pytest.mark.parametrize(("head_dim", "causal"), [(128, True), (72, False)])
+def test_a_segment_of_nan_spoils_no_other(head_dim, causal):
+    from qvltrain_kernels.attention_triton import triton_attention
+
+    inputs = [random(110, 2, head_dim, dtype=HALF) for _ in range(3)]
+    for tensor in inputs:
+        tensor.detach()[70:90] = math.nan
+    output = triton_attention(*inputs, Segments([70, 20, 20]), causal)
+    for result in (output, *torch.autograd.grad(output, inputs, output.detach())):
+        assert result[:70].isfinite().all() and result[90:].isfinite().all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, HALF])
+@pytest.mark.parametrize("normed", [True, False])
+def test_rope_of_queries_and_keys_together(normed, dtype):
+    angles = 50 * torch.rand(21, 32, device=DEVICE)
+
+    def ours(query, key, value, *norms):
+        return torch.cat(rope_triple([query, key, value], angles.cos(), angles.sin(), norms or [None] * 2, 1e-2), 1)
+
+    def formula(query, key, value, *norms):
+        if norms:
+            query, key = (torch.rms_norm(x, [64], weight, 1e-2) for x, weight in zip((query, key), norms))
+        return torch.cat([rotated(query, angles), rotated(key, angles), value], 1)
+
+    inputs = [random(21, heads, 64, dtype=dtype) for heads in (4, 2, 2)]
+    assert_same_function(ours, formula, inputs + [random(64, dtype=dtype) for _ in range(2 * normed)])
+    grads = torch.autograd.grad(ours(*inputs).sum(), inputs)
+    assert torch.equal(adjoining([grad.flatten(1) for grad in grads], 1), torch.cat(grads, 1).flatten(1))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, HALF])
+@pytest.mark.parametrize("adjoin", [True, False])
+def test_swiglu_of_two_projections(adjoin, dtype):
+    def through(function, activation):
+        def apply(x, weights):
+            halves = weights.chunk(2) if adjoin else [half.clone() for half in weights.chunk(2)]
+            assert (adjoining(halves, 0) is not None) == adjoin
+            return activation(*function(x, [Projection(half) for half in halves]))
+
+        return apply
+
+    inputs = [random(5, 32, dtype=dtype), random(2 * 1040, 32, dtype=dtype, scale=0.3)]
+    assert_same_function(through(project, swiglu), through(project_reference, lambda g, u: g * g.sigmoid() * u), inputs)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, HALF])
 def test_cross_entropy(dtype, monkeypatch):
     vocabulary, tokens = (151936, 200) if DEVICE == "cuda" else (17000, 11)
@@ -136,11 +200,28 @@ def test_weight_gradients_accumulate_in_float32():
     assert relative_error(weight.main_grad - 4096, 2 * grad.double().t() @ x.double()) < 1e-3
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, HALF])
+def test_a_new_step_overwrites_the_last_steps_sum(dtype):
+    x, weights = random(64, 32, dtype=dtype), [random(48, 32, dtype=dtype) for _ in range(2)]
+    for weight in weights:
+        weight.main_grad = torch.full(weight.shape, math.nan, device=DEVICE)
+        restart_sum(weight)
+    grad = torch.randn(64, 48, device=DEVICE, dtype=dtype)
+    for _ in range(2):
+        project(x, [Projection(weights[0])])[0].backward(grad)
+    for weight in weights:
+        finish_sum(weight)
+    assert relative_error(weights[0].main_grad, 2 * grad.double().t() @ x.double()) < 1e-3
+    assert not weights[1].main_grad.any()
+
+
 def test_accumulate():
     total, gradient = torch.randn(5000, device=DEVICE), torch.randn(5000, device=DEVICE, dtype=HALF)
     expected = total + gradient.float()
     accumulate_(total, gradient)
     assert torch.equal(total, expected)
+    accumulate_(total.fill_(math.nan), gradient, torch.tensor(3.0, device=DEVICE), overwrite=True)
+    assert torch.equal(total, 3 * gradient.float())
 
 
 def test_adamw_matches_pytorch():

@@ -7,10 +7,13 @@ import torch
 
 from tests.kernel_cases import (  # noqa: F401  (collected here, they test the PyTorch references)
     seeded,
+    test_a_new_step_overwrites_the_last_steps_sum,
+    test_accumulate,
     test_adamw_matches_pytorch,
     test_cross_entropy,
     test_decode_attention,
     test_rope,
+    test_swiglu_of_two_projections,
 )
 from tests.support import ROOT, relative_error
 

@@ -2,7 +2,8 @@
 
 Against separate `F.linear` calls this saves the passes that add up input gradients, LoRA outputs and weight
 gradients: each sum happens inside a matrix product. A weight with a float32 `main_grad` attribute has its gradient
-added there, and autograd never sees it.
+added there, and autograd never sees it. Where the weights adjoin in memory, and the outputs' gradients too, the
+input's gradient is a single product.
 """
 
 from collections.abc import Callable, Sequence
@@ -70,6 +71,30 @@ def weight_gradient(weight: Tensor, grad_output: Tensor, x: Tensor, alpha: float
     return None
 
 
+def adjoining(matrices: Sequence[Tensor], dim: int) -> Tensor | None:
+    """What `torch.cat` would give, as a view, if the matrices already lie that way in one buffer."""
+    first, shape = matrices[0], list(matrices[0].shape)
+    for matrix in matrices[1:]:
+        expected = first.untyped_storage().data_ptr(), first.storage_offset() + shape[dim] * first.stride(dim)
+        if (
+            matrix.untyped_storage().data_ptr(),
+            matrix.storage_offset(),
+        ) != expected or matrix.stride() != first.stride():
+            return None
+        shape[dim] += matrix.shape[dim]
+    return first if len(matrices) == 1 else first.as_strided(shape, first.stride())
+
+
+def _input_gradient(grad_outputs: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
+    grads, joined = adjoining(grad_outputs, 1), adjoining(weights, 0)
+    if grads is not None and joined is not None:
+        return grads @ joined
+    total = grad_outputs[0] @ weights[0]
+    for grad, weight in zip(grad_outputs[1:], weights[1:]):
+        total.addmm_(grad, weight)
+    return total
+
+
 def _stacked_lora_a(projections: Sequence[Projection]) -> Tensor | None:
     matrices = [projection.lora_a for projection in projections if projection.lora_a is not None]
     if not matrices:
@@ -111,15 +136,13 @@ class _Project(torch.autograd.Function):
         if ctx.remake_input is not None:
             x, ctx.remake_input = ctx.remake_input(), None
         projections: Sequence[Projection] = ctx.projections
-        grad_x: Tensor | None = None
+        grad_x = _input_gradient(grad_outputs, [p.weight for p in projections]) if ctx.needs_input_grad[0] else None
         grad_downs = []
         grads: list[Tensor | None] = [None] * (4 * len(projections))
         needed = ctx.needs_input_grad[4:]
         for number, (projection, grad, low_rank) in enumerate(
             zip(projections, grad_outputs, _split_by_rank(down, projections))
         ):
-            if ctx.needs_input_grad[0]:
-                grad_x = grad @ projection.weight if grad_x is None else grad_x.addmm_(grad, projection.weight)
             if needed[4 * number]:
                 grads[4 * number] = weight_gradient(projection.weight, grad, x)
             if needed[4 * number + 1]:

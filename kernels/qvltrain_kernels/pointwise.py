@@ -1,4 +1,4 @@
-"""The memory-bound operations between matrix products, in three interchangeable forms: plain, compiled and Liger's.
+"""Norms and GELU, in three interchangeable forms: plain, compiled and Liger's.
 
 Only these small functions are compiled. They hold no module and no collective, so they work unchanged under every
 sharding engine, and one graph serves every layer and every token count.
@@ -35,10 +35,6 @@ def add_layer_norm(x: Tensor, update: Tensor, weight: Tensor, bias: Tensor, eps:
     return x, layer_norm(x, weight, bias, eps)
 
 
-def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    return F.silu(gate) * up
-
-
 def gelu_tanh(x: Tensor) -> Tensor:
     return F.gelu(x, approximate="tanh")
 
@@ -50,7 +46,6 @@ class Pointwise:
     add_rms_norm: Callable[..., tuple[Tensor, Tensor]] = add_rms_norm
     layer_norm: Callable[..., Tensor] = layer_norm
     add_layer_norm: Callable[..., tuple[Tensor, Tensor]] = add_layer_norm
-    swiglu: Callable[..., Tensor] = swiglu
     gelu_tanh: Callable[..., Tensor] = gelu_tanh
 
 
@@ -78,7 +73,7 @@ def compile_for_any_token_count(function: Callable[..., Any]) -> Callable[..., A
 
 @functools.cache
 def compiled() -> Pointwise:
-    functions = (rms_norm, add_rms_norm, layer_norm, add_layer_norm, swiglu, gelu_tanh)
+    functions = (rms_norm, add_rms_norm, layer_norm, add_layer_norm, gelu_tanh)
     return Pointwise("compiled", *(compile_for_any_token_count(function) for function in functions))
 
 
@@ -87,7 +82,6 @@ def liger() -> Pointwise:
     from liger_kernel.ops.fused_add_rms_norm import LigerFusedAddRMSNormFunction
     from liger_kernel.ops.layer_norm import LigerLayerNormFunction
     from liger_kernel.ops.rms_norm import LigerRMSNormFunction
-    from liger_kernel.ops.swiglu import LigerSiLUMulFunction
 
     # "gemma" casting is Liger's name for float32 arithmetic throughout.
     def liger_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -101,11 +95,4 @@ def liger() -> Pointwise:
         x = x + update
         return x, LigerLayerNormFunction.apply(x, *norm)
 
-    return Pointwise(
-        "liger",
-        liger_rms_norm,
-        liger_add_rms_norm,
-        LigerLayerNormFunction.apply,
-        liger_add_layer_norm,
-        LigerSiLUMulFunction.apply,
-    )
+    return Pointwise("liger", liger_rms_norm, liger_add_rms_norm, LigerLayerNormFunction.apply, liger_add_layer_norm)

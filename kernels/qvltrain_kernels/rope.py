@@ -4,6 +4,7 @@
 2-D RoPE differ only in how those two tables are made.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -27,6 +28,15 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, norm_weight: Tensor | None = None,
     return _Rope.apply(x, cos.contiguous(), sin.contiguous(), norm_weight, eps)
 
 
+def rope_triple(
+    qkv: Sequence[Tensor], cos: Tensor, sin: Tensor, norm_weights: Sequence[Tensor | None], eps: float
+) -> tuple[Tensor, ...]:
+    """Rotate queries and keys. All three gradients come side by side in one buffer, for `linear.py` to take as one."""
+    if triton_runs_on(cos.device) and torch.is_grad_enabled():
+        return _TripleRope.apply(cos.contiguous(), sin.contiguous(), eps, *qkv, *norm_weights)
+    return *(rope(x, cos, sin, norm_weight, eps) for x, norm_weight in zip(qkv, norm_weights)), qkv[2]
+
+
 def rope_packed(qkv: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Split [tokens, 3, heads, head_dim] into rotated queries, rotated keys and values."""
     if triton_runs_on(qkv.device) and qkv.requires_grad:
@@ -46,13 +56,38 @@ class _Rope(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        from qvltrain_kernels.rope_triton import rotate, rotate_normed_backward
+        from qvltrain_kernels.rope_triton import rotate_backward
 
         x, cos, sin, norm_weight = ctx.saved_tensors
-        if norm_weight is None:
-            return rotate(grad, cos, sin, inverse=True), None, None, None, None
-        grad_x, grad_weight = rotate_normed_backward(grad, x, cos, sin, norm_weight, ctx.eps, ctx.needs_input_grad[3])
+        grad_x = grad.new_empty(grad.shape)
+        grad_weight = rotate_backward(grad, x, cos, sin, norm_weight, ctx.eps, grad_x, ctx.needs_input_grad[3])
         return grad_x, None, None, grad_weight, None
+
+
+class _TripleRope(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, cos: Tensor, sin: Tensor, eps: float, query: Tensor, key: Tensor, value: Tensor, *norms: Tensor | None
+    ) -> tuple[Tensor, ...]:
+        from qvltrain_kernels.rope_triton import rotate
+
+        ctx.eps = eps
+        ctx.save_for_backward(cos, sin, *norms, *(None if norm is None else x for x, norm in zip((query, key), norms)))
+        return *(rotate(x, cos, sin, norm_weight=norm, eps=eps) for x, norm in zip((query, key), norms)), value
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        from qvltrain_kernels.rope_triton import rotate, rotate_backward
+
+        cos, sin, *saved = ctx.saved_tensors
+        (tokens, _, head_dim), heads = grads[0].shape, [grad.shape[1] for grad in grads]
+        parts = grads[0].new_empty(tokens, sum(heads), head_dim).split(heads, dim=1)
+        norm_grads = [
+            rotate_backward(grad, x, cos, sin, norm, ctx.eps, part, needed)
+            for grad, norm, x, part, needed in zip(grads, saved[:2], saved[2:], parts, ctx.needs_input_grad[6:])
+        ]
+        rotate(grads[2], None, None, out=parts[2])
+        return None, None, None, *parts, *norm_grads
 
 
 class _PackedRope(torch.autograd.Function):

@@ -63,8 +63,8 @@ def _rotate(
 @triton.jit(do_not_specialize=["tokens"])
 def _rotate_normed_backward(
     grad: tl.tensor, x: tl.tensor, grad_x: tl.tensor, partial_weight_grads: tl.tensor,
-    cos: tl.tensor, sin: tl.tensor, weight: tl.tensor, grad_stride: int, x_stride: int, tokens: int, eps: float,
-    HEADS: tl.constexpr, HALF: tl.constexpr, COLUMNS: tl.constexpr,
+    cos: tl.tensor, sin: tl.tensor, weight: tl.tensor, grad_stride: int, x_stride: int, out_stride: int,
+    tokens: int, eps: float, HEADS: tl.constexpr, HALF: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     # Summing the weight's gradient across threads is slow, so a program takes several tiles and sums once.
     first_sum = tl.zeros([TILE_TOKENS, TILE_HEADS, COLUMNS], tl.float32)
@@ -83,14 +83,16 @@ def _rotate_normed_backward(
         first_weight, second_weight = _load_halves(weight + column, column < HALF, HALF)
         first_grad, second_grad = first_grad * first_weight, second_grad * second_weight
         along = _head_mean(first_grad * first + second_grad * second, HALF)
-        out = grad_x + token * (HEADS * 2 * HALF) + inner
+        out = grad_x + token * out_stride + inner
         tl.store(out, (first_grad - first * along) * scale, mask)
         tl.store(out + HALF, (second_grad - second * along) * scale, mask)
     if partial_weight_grads is not None:
-        flat = tl.arange(0, COLUMNS)
-        partial = partial_weight_grads + tl.program_id(0).to(tl.int64) * (2 * HALF) + flat
+        # A row for each column of the weight, as PyTorch sums along rows several times faster.
+        flat, programs = tl.arange(0, COLUMNS), tl.num_programs(0).to(tl.int64)
+        partial = partial_weight_grads + flat * programs + tl.program_id(0)
         tl.store(partial, tl.sum(tl.reshape(first_sum, [TILE_TOKENS * TILE_HEADS, COLUMNS]), 0), flat < HALF)
-        tl.store(partial + HALF, tl.sum(tl.reshape(second_sum, [TILE_TOKENS * TILE_HEADS, COLUMNS]), 0), flat < HALF)
+        partial += HALF * programs
+        tl.store(partial, tl.sum(tl.reshape(second_sum, [TILE_TOKENS * TILE_HEADS, COLUMNS]), 0), flat < HALF)
 
 
 def _programs(x: Tensor, tiles_each: int = 1) -> int:
@@ -123,16 +125,26 @@ def rotate(
     return out
 
 
-def rotate_normed_backward(
-    grad: Tensor, x: Tensor, cos: Tensor, sin: Tensor, norm_weight: Tensor, eps: float, weight_needs_grad: bool
-) -> tuple[Tensor, Tensor | None]:
+def rotate_backward(
+    grad: Tensor,
+    x: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    norm_weight: Tensor | None,
+    eps: float,
+    out: Tensor,
+    weight_needs_grad: bool,
+) -> Tensor | None:
+    """Writes the gradient of x into `out`, and returns that of a trained norm. Without a norm, x is not needed."""
+    if x is None or norm_weight is None:
+        rotate(grad, cos, sin, inverse=True, out=out)
+        return None
     grad, x = dense_heads(grad), dense_heads(x)
     tokens, heads, head_dim = x.shape
-    grad_x = x.new_empty(x.shape)
     programs = _programs(x, BACKWARD_TILES.value)
-    partials = x.new_empty(programs, head_dim, dtype=torch.float32) if weight_needs_grad else None
+    partials = x.new_empty(head_dim, programs, dtype=torch.float32) if weight_needs_grad else None
     _rotate_normed_backward[(programs,)](
-        grad, x, grad_x, partials, cos, sin, norm_weight, grad.stride(0), x.stride(0), tokens, eps,
+        grad, x, out, partials, cos, sin, norm_weight, grad.stride(0), x.stride(0), out.stride(0), tokens, eps,
         heads, head_dim // 2, triton.next_power_of_2(head_dim // 2), num_warps=WARPS,
     )  # fmt: skip
-    return grad_x, None if partials is None else partials.sum(0).to(norm_weight.dtype)
+    return None if partials is None else partials.sum(1).to(norm_weight.dtype)

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from qvltrain.model.architecture import TextShape
 from qvltrain.model.layers import Block, Context, Linear, Remake, RMSNorm, Table, linears, rotary_frequencies
-from qvltrain_kernels.pointwise import Pointwise
-from qvltrain_kernels.rope import rope
+from qvltrain_kernels.rope import rope_triple
+from qvltrain_kernels.swiglu import swiglu
 
 # A selection of tokens is padded to this, so that compiled and FP8 kernels meet no new kind of shape.
 SELECTION_MULTIPLE = 64
@@ -29,11 +29,9 @@ class TextAttention(nn.Module):
 
     def forward(self, x: Tensor, context: Context, remake: Remake) -> Tensor:
         projected = linears(x, self.q_proj, self.k_proj, self.v_proj, remake=remake)
-        query, key, value = (y.unflatten(1, (-1, self.shape.head_dim)) for y in projected)
-        query, key = (
-            rope(y, context.cos, context.sin, None if norm is None else norm.weight, self.shape.eps)
-            for y, norm in ((query, self.q_norm), (key, self.k_norm))
-        )
+        heads = [y.unflatten(1, (-1, self.shape.head_dim)) for y in projected]
+        norms = [None if norm is None else norm.weight for norm in (self.q_norm, self.k_norm)]
+        query, key, value = rope_triple(heads, context.cos, context.sin, norms, self.shape.eps)
         return self.o_proj(context.attend(self.layer, query, key, value).flatten(1))
 
 
@@ -48,15 +46,15 @@ class TextMLP(nn.Module):
     def forward(self, x: Tensor, context: Context, remake: Remake) -> Tensor:
         wanted = context.wanted
         if wanted is None or not self.last:
-            return self._run(x, context.ops, remake)
+            return self._run(x, remake)
         # No attention follows, so the other tokens' results would go unread.
         padded = F.pad(wanted, (0, SELECTION_MULTIPLE - len(wanted) % SELECTION_MULTIPLE))
-        update = self._run(x.index_select(0, padded), context.ops, None)
+        update = self._run(x.index_select(0, padded), None)
         return torch.zeros_like(x).index_copy_(0, wanted, update[: len(wanted)])
 
-    def _run(self, x: Tensor, ops: Pointwise, remake: Remake) -> Tensor:
+    def _run(self, x: Tensor, remake: Remake) -> Tensor:
         gate, up = linears(x, self.gate_proj, self.up_proj, remake=remake)
-        activate = functools.partial(ops.swiglu, gate, up)
+        activate = functools.partial(swiglu, gate, up)
         return self.down_proj(activate(), activate if remake else None)
 
 

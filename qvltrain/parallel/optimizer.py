@@ -38,7 +38,9 @@ class MasterOptimizer(torch.optim.Optimizer):
             return
         if self.moments:
             beta1, beta2 = self.optim.betas
-            step = AdamWStep(self.number, lr, beta1, beta2, self.optim.eps, decay, self.grad_scale, self.clears_gradients)
+            step = AdamWStep(
+                self.number, lr, beta1, beta2, self.optim.eps, decay, self.grad_scale, self.clears_gradients
+            )
             adamw_(master, working, grad, tensors[MOMENTS[0]], tensors[MOMENTS[1]], step)
             return
         master.mul_(1 - lr * decay).add_(grad, alpha=-lr * self.grad_scale)

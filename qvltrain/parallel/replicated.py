@@ -13,7 +13,7 @@ from qvltrain.config.schema import OptimConfig
 from qvltrain.model.blueprint import Blueprint
 from qvltrain.model.network import Network
 from qvltrain.model.source import ReadWeight, fill
-from qvltrain.parallel.engine import WEIGHT, Engine, Shard, clip_factor, load_whole, materialise, parameter_groups
+from qvltrain.parallel.engine import WEIGHT, Engine, Shard, clip_factor, materialise, parameter_groups
 from qvltrain.parallel.optimizer import MasterOptimizer
 from qvltrain_kernels.accumulate import add_term_, finish_sum, restart_sum
 
@@ -40,7 +40,7 @@ class FlatOptimizer(MasterOptimizer):
             start = end
             for name, value in zip(group["names"], group["params"]):
                 self.places[name] = slice(end, end + value.numel())
-                end += -(-value.numel() // ALIGNMENT) * ALIGNMENT
+                end += _aligned(value.numel())
             self.group_places.append(slice(start, end))
         self.buffers = {kind: torch.zeros(end, device=device, dtype=torch.float32) for kind in (WEIGHT, *self.moments)}
         self.grads = torch.zeros(end, device=device, dtype=torch.float32)
@@ -65,6 +65,10 @@ class ReplicatedEngine(Engine):
         if optim is not None:
             self.optimizer = FlatOptimizer(parameter_groups(self.model, optim), optim, self.device, self.dtype)
         flat = self.optimizer
+        # Frozen weights share a buffer too: those that adjoin can be multiplied as one.
+        frozen = [value for value in self.model.parameters() if flat is None or not value.requires_grad]
+        sizes = [_aligned(value.numel()) for value in frozen]
+        rooms = iter(torch.empty(sum(sizes), device=self.device, dtype=self.dtype).split(sizes))
         for name, value in self.model.named_parameters():
             if flat is not None and name in flat.places:
                 place = flat.places[name]
@@ -73,8 +77,8 @@ class ReplicatedEngine(Engine):
                 value.main_grad = flat.grads[place].view(value.shape)  # type: ignore[attr-defined]
                 value.register_post_accumulate_grad_hook(_move_to_main_grad)
             else:
-                value.requires_grad_(False)
-                load_whole(value, read, name, self.device, self.dtype)
+                materialise(value.requires_grad_(False), next(rooms)[: value.numel()])
+                fill(value, read, name)
         self.reducer = _Reducer(self.model, flat) if flat is not None and self.mesh.size > 1 else None
 
     def backward(self, loss: Tensor, last: bool) -> None:
@@ -92,8 +96,9 @@ class ReplicatedEngine(Engine):
             finish_sum(value)
         if self.reducer is not None:
             self.reducer.finish()
-        # By rows first: one long float32 sum loses digits on a CPU.
-        norm = torch.linalg.vector_norm(flat.grads.view(-1, ALIGNMENT), dim=1).double().norm().item() / loss_scale
+        # By rows first on a CPU, where one long float32 sum loses digits.
+        rows = flat.grads.view(1, -1) if flat.grads.is_cuda else flat.grads.view(-1, ALIGNMENT)
+        norm = torch.linalg.vector_norm(rows, dim=1).double().norm().item() / loss_scale
         if healthy and math.isfinite(norm):
             self.updates += 1
             flat.update(self.updates, lr_factor, clip_factor(norm, flat.optim.clip) / loss_scale)
@@ -155,6 +160,10 @@ class _Reducer:
             for value in weights:
                 finish_sum(value)
             self.started.append(dist.all_reduce(grads, async_op=True))
+
+
+def _aligned(elements: int) -> int:
+    return -(-elements // ALIGNMENT) * ALIGNMENT
 
 
 def _move_to_main_grad(value: Any) -> None:

@@ -4,6 +4,7 @@ import torch
 from qvltrain.model.attention import LONG_ROW, attention_by_shape, varlen_attention
 from qvltrain_kernels import pointwise
 from qvltrain_kernels.attention import Segments, attention_reference
+from qvltrain_kernels.linear import project_gelu
 from qvltrain_kernels.rope import rope, rope_packed
 from tests.kernel_cases import *  # noqa: F403
 from tests.kernel_cases import assert_same_function, attended, random, rotated
@@ -59,9 +60,16 @@ def test_fused_norms_and_activations(fused):
         def apply(x, update, weight, bias):
             x, normed = ops.add_rms_norm(x, update, weight, 1e-6)
             x, other = ops.add_layer_norm(x, normed, weight, bias, 1e-6)
-            return ops.swiglu(ops.rms_norm(x, weight, 1e-6), ops.gelu_tanh(other))
+            return ops.rms_norm(x, weight, 1e-6) * ops.gelu_tanh(other)
 
         return apply
 
     inputs = [random(*shape, dtype=torch.float16) for shape in [(96, 1152), (96, 1152), (1152,), (1152,)]]
     assert_same_function(chain(fused()), chain(pointwise.Pointwise()), inputs)
+
+
+def test_gelu_in_the_products_epilogue():
+    x, weight, bias = (random(*shape, dtype=torch.float16).detach() for shape in [(96, 1152), (4304, 1152), (4304,)])
+    product = x.double() @ (weight / 32).double().t() + bias.double()
+    expected = torch.nn.functional.gelu(product, approximate="tanh")
+    assert relative_error(project_gelu(x, weight / 32, bias), expected) < 5e-4
