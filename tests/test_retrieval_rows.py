@@ -132,3 +132,9 @@ def test_a_reranker_shortens_only_the_query_and_the_document(tiny_model, texts, 
         assert whole.startswith(part) if truncation == "right" else whole.endswith(part)
     with pytest.raises(RowError, match="leaves no room for the query and the document"):
         encode(tiny_model, pair(query, document), "reranker", data=data | {"max_length": len(empty) - 1})
+
+
+@pytest.mark.parametrize("document", [{"Role": "Assistant", "Content": "p"}, {"from": "gpt", "value": "p"}], ids=str)
+def test_a_lone_answer_is_the_document_however_its_role_is_spelt(tiny_model, texts, document):
+    row = pair("q", "p") | {"positive_messages": [[document]]}
+    assert texts(encode(tiny_model, row))[1] == PROMPT.format(DEFAULT, "p")

@@ -59,6 +59,12 @@ def parse_messages(raw: Any) -> tuple[list[Message], list[Any], list[Any]]:
     return [draft.message for draft in drafts], images, videos
 
 
+def role_of(given: Any) -> str | None:
+    """A message's role by its standard name; None for anything else."""
+    fields = lowered(given) if isinstance(given, dict) else {}
+    return ROLES.get(str(fields.get("role", fields.get("from"))).strip().lower().replace("-", "_"))
+
+
 def _drafts(given: Any) -> Iterator[_Draft]:
     if not isinstance(given := structured(given), dict):
         raise RowError(f"expected {{role, content}}, got {brief(given)}")
@@ -73,7 +79,7 @@ def _drafts(given: Any) -> Iterator[_Draft]:
             if side in sides and (side != "system" or sides[side]):
                 yield from _drafts({"role": side, "content": sides[side]})
         return
-    role = ROLES.get(str(named).strip().lower().replace("-", "_"))
+    role = role_of(given)
     if role is None:
         hint = suggestion(str(named), ROLES) or " Expected system, user, assistant, tool_call or tool_response"
         raise RowError(f"unknown role {brief(named)}.{hint}")

@@ -13,9 +13,11 @@ from qvltrain.config.embedding import EmbeddingConfig, RerankerConfig
 from qvltrain.data import columns
 from qvltrain.data.conversation import Conversation, Message, parse_conversation
 from qvltrain.data.encoders import RowEncoder
+from qvltrain.data.messages import role_of
 from qvltrain.data.rows import Row
 from qvltrain.data.sequence import TokenSequence
 from qvltrain.data.template import END_OF_TEXT, TAGS, Template
+from qvltrain.data.values import lowered
 from qvltrain.errors import RowError
 
 EMBEDDER_INSTRUCTION = "Represent the user's input."
@@ -194,11 +196,9 @@ class RerankerEncoder(RowEncoder):
 def parse_side(row: Row) -> Conversation:
     """A query or a document. A lone message is the user's, though reranker data gives documents to the assistant."""
     messages = row.fields.get("messages")
-    if isinstance(messages, list) and all(isinstance(message, dict) for message in messages):
-        spoken = [message for message in messages if message.get("role") != "system"]
-        if len(spoken) == 1 and spoken[0].get("role") == "assistant":
-            messages = [message | {"role": "user"} if message is spoken[0] else message for message in messages]
-            row = dataclasses.replace(row, fields=row.fields | {"messages": messages})
+    if isinstance(messages, list) and [role_of(one) for one in messages] in (["assistant"], ["system", "assistant"]):
+        messages = [*messages[:-1], lowered(messages[-1]) | {"role": "user"}]
+        row = dataclasses.replace(row, fields=row.fields | {"messages": messages})
     conversation = parse_conversation(row)
     if not any(row.fields.get(name) for name in columns.MESSAGES) and conversation.messages[-1].role == "assistant":
         # A column such as `answer` is no part of the query.
