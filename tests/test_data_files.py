@@ -172,3 +172,16 @@ def test_roles_and_keys_in_any_case(tmp_path):
     conversation = parse_conversation(Row({"conversations": messages, "image": "a.png", "channel": 1.0}, tmp_path))
     assert [(message.role, message.text) for message in conversation.messages] == [("user", "7"), ("assistant", "b")]
     assert (conversation.system, conversation.images, conversation.channel) == ("s", ["a.png"], "1")
+
+
+def test_a_prompt_of_messages_reads_the_same_from_a_table(tmp_path):
+    asked, answered = ([message] for message in chat("q", "a")["messages"])
+    lookalike = '[{"role": "user", "name": "Ada"}]'
+    body = [(json.dumps(asked), json.dumps(answered)), (str(asked).replace("role", "Role"), "a"), ("q", lookalike)]
+    found = read(tmp_path, "rows.csv", table(header=("prompt", "completion"), body=body))
+    assert list(map(tuple, found.values())) == [("q", "a"), ("q", "a"), ("q", lookalike)]
+
+
+def test_any_number_of_columns_can_be_dropped(tmp_path):
+    content = table(header=("question", "problem", "answer", "text"), body=[("q", "x", "a", "y")])
+    assert list(map(tuple, read(tmp_path, "rows.csv", content, problem="_", text="_").values())) == [("q", "a")]

@@ -21,6 +21,7 @@ CANDIDATES = tuple(f"{side}_{kind}" for side in ("positive", "negative") for kin
 # Tables hold these as JSON text.
 STRUCTURED = frozenset((*MESSAGES, *CANDIDATES, "history", "tools", "objects", "chat_template_kwargs"))
 KNOWN = STRUCTURED | {*QUERY, *RESPONSE, *SYSTEM, *IMAGES, *VIDEOS, *AUDIO, "channel", "label"}
+DROPPED = "_"  # as a column's new name
 
 
 def folded(name: str) -> str:
@@ -35,6 +36,8 @@ def standard_fields(fields: Mapping[str, Any], renames: Mapping[str, str]) -> di
     # Renamed columns first: each replaces the column that had its new name.
     for given in sorted(fields, key=lambda name: folded(name) not in targets) if targets else fields:
         name = targets.get(folded(given), given)
+        if name == DROPPED and folded(given) in targets:
+            continue
         name = folded(name) if folded(name) in KNOWN else name
         value = None if is_null(fields[given]) else fields[given]
         if result.get(name) is not None:

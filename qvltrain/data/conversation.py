@@ -1,5 +1,6 @@
 """A row's fields as a checked conversation, whichever of the usual shapes they have."""
 
+import contextlib
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,11 +9,11 @@ from typing import Any
 
 from qvltrain.data import columns
 from qvltrain.data.grounding import Objects, parse_objects
-from qvltrain.data.messages import Message, parse_messages
+from qvltrain.data.messages import Message, parse_messages, role_of
 from qvltrain.data.options import row_options
 from qvltrain.data.rows import Row
 from qvltrain.data.tools import describe_tools
-from qvltrain.data.values import as_list, as_text, brief, structured
+from qvltrain.data.values import as_list, as_text, brief, lowered, structured
 from qvltrain.errors import RowError
 
 __all__ = ["Conversation", "Message", "parse_conversation"]
@@ -100,9 +101,12 @@ def _from_columns(fields: dict[str, Any], has_media: bool) -> tuple[list[Any], s
         if not isinstance(pair, list | tuple) or len(pair) != 2:
             raise RowError(f"history: expected pairs of a query and a response, got {brief(pair)}")
         messages += [_message(role, text, "history") for role, text in zip(("user", "assistant"), pair)]
+    # Text that merely looks like messages is an answer like any other, unless the prompt was saved that way too.
+    as_saved = _from_text if _from_text(query) is not query else lambda value: value
+    query = as_saved(query)
     messages += query if _is_chat(query) else [_message("user", "" if query is None else query, "query")]
     try:
-        response = _only(fields, columns.RESPONSE)
+        response = as_saved(_only(fields, columns.RESPONSE))
         if response is None:
             return messages, "the response is missing or empty"
         if _is_chat(response):
@@ -127,7 +131,16 @@ def _message(role: str, text: Any, column: str) -> dict[str, str]:
 
 
 def _is_chat(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(item, dict) and "role" in item for item in value)
+    return isinstance(value, list) and all(isinstance(item, dict) and "role" in lowered(item) for item in value)
+
+
+def _from_text(value: Any) -> Any:
+    """The messages that a table's cell holds as text. Any other value stays as it is."""
+    if isinstance(value, str) and value.startswith("["):
+        with contextlib.suppress(RowError):
+            if (items := structured(value)) and _is_chat(items) and all(map(role_of, items)):
+                return items
+    return value
 
 
 def _take_inline_pictures(messages: list[Message]) -> list[Any]:
