@@ -7,13 +7,15 @@ from typing import Any
 
 import qvltrain
 from qvltrain.data.cache import cache_name, file_stamp, writing
-from qvltrain.data.columns import standard_fields
+from qvltrain.data.columns import IMAGES, VIDEOS, standard_fields
 from qvltrain.data.formats import MAX_ROW_BYTES, NOT_UTF8, PADDING, TOO_LARGE, is_plain_jsonl, read_records
-from qvltrain.data.values import brief, parse_json
+from qvltrain.data.values import as_list, brief, parse_json
 from qvltrain.errors import RowError, UserError
 
 # In a converted file, this stands before the reason why a row could not be read.
 FAULT_MARK = "!"
+PICTURE_SUFFIXES = ("jpg", "jpeg", "png", "webp", "gif", "bmp", "tif", "tiff", "avif")
+VIDEO_SUFFIXES = ("mp4", "webm", "mkv", "mov", "avi")
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class RowFile:
     renames: Mapping[str, str] = field(default_factory=dict)
     # Only UTF-8 JSONL is read in place. Any other file is converted once, to lines of a line number, a tab and JSON.
     converted: Path | None = None
+    describes_media: bool = False  # It is the metadata file of a folder of pictures or clips.
 
     @classmethod
     def open(cls, name: str, path: Path, renames: Mapping[str, str], cache: Path) -> "RowFile":
@@ -42,7 +45,7 @@ class RowFile:
 
     def stamp(self) -> list[Any]:
         """Changes when the file does."""
-        return [str(self.path), file_stamp(self.path)]
+        return [str(self.path), file_stamp(self.path), self.describes_media]
 
     def convert(self) -> None:
         if self.converted is None or self.converted.exists():
@@ -86,4 +89,16 @@ class RowFile:
         fields = parse_json(text.strip(PADDING))
         if not isinstance(fields, dict):
             raise RowError(f"expected a JSON object, got {brief(fields)}")
-        return Row(standard_fields(fields, self.renames), self.path.parent)
+        fields = standard_fields(fields, self.renames)
+        return Row(_with_named_media(fields, self.path.parent) if self.describes_media else fields, self.path.parent)
+
+
+def _with_named_media(fields: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """As Hugging Face's `datasets` reads such a folder: `file_name` is the row's picture or clip."""
+    if any(fields.get(name) for name in IMAGES + VIDEOS):
+        return fields
+    names = [str(name).replace("\\", "/") for name in as_list(fields.get("file_name") or fields.get("file_names"))]
+    for column, suffixes in (("images", PICTURE_SUFFIXES), ("videos", VIDEO_SUFFIXES)):
+        if paths := [str(folder / name) for name in names if name.rpartition(".")[2].lower() in suffixes]:
+            fields = fields | {column: paths}
+    return fields

@@ -6,7 +6,7 @@ import logging
 import os
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ import yaml
 from qvltrain.config.data import DataConfig
 from qvltrain.data.cache import cache_folder
 from qvltrain.data.formats import SUFFIXES
-from qvltrain.data.rows import RowFile
+from qvltrain.data.rows import PICTURE_SUFFIXES, VIDEO_SUFFIXES, RowFile
 from qvltrain.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ SPLIT_WORDS = {
     "test": {"test", "testing", "eval", "evaluation"},
 }
 NOT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json", "config.json")
-MEDIA_SUFFIXES = ("jpg", "jpeg", "png", "webp", "gif", "bmp", "tif", "tiff", "avif", "mp4", "webm", "mkv", "mov", "avi")
+MEDIA_SUFFIXES = PICTURE_SUFFIXES + VIDEO_SUFFIXES
 MAX_SAMPLE = 10**8
 
 
@@ -69,6 +69,7 @@ def _open_entry(text: str, config: DataConfig, splits: list[str]) -> Entry:
     name, sample = _split_off(text[4:] if on_hub else text, "#")
     if sample is not None and not (re.fullmatch("[0-9]{1,9}", sample) and 0 < int(sample) <= MAX_SAMPLE):
         raise UserError(f"{text}: after # comes a number of rows, from 1 to {MAX_SAMPLE:,}")
+    folder = None
     if not on_hub and os.path.isfile(_path(name)):
         found = [(name, _path(name))]
     elif (
@@ -91,6 +92,8 @@ def _open_entry(text: str, config: DataConfig, splits: list[str]) -> Entry:
     if not found:
         raise UserError(f"{name}: no such file")
     files = [RowFile.open(shown, path, config.columns, cache_folder(config)) for shown, path in found]
+    if folder is not None:
+        files = [replace(file, describes_media=file.path.stem == "metadata") for file in files]
     return Entry(text, files, int(sample) if sample else None)
 
 
@@ -130,7 +133,8 @@ def _folder_files(
             raise UserError(f"{name}: no data file matches {', '.join(patterns)}, which its README.md names")
         return files
 
-    inside = f"{subset}/" if subset else ""
+    # A data set without subsets has the one that the hub calls default.
+    inside = f"{subset}/" if subset and (subset != "default" or (folder / subset).is_dir()) else ""
     fetch([f"{inside}*{suffix}" for suffix in SUFFIXES])
     files = [file for file in _data_files(folder) if file.startswith(inside)]
     words = {file: set(re.split(r"[-_./ 0-9]+", file.removeprefix(inside).lower())) for file in files}
