@@ -16,7 +16,7 @@ from qvltrain.data.tools import describe_tools
 from qvltrain.data.values import as_list, as_text, brief, lowered, structured
 from qvltrain.errors import RowError
 
-__all__ = ["Conversation", "Message", "parse_conversation"]
+__all__ = ["Conversation", "Message", "listed_response", "parse_conversation"]
 
 # How the first Qwen-VL named a picture.
 INLINE_PICTURE = re.compile(r"<img>([^<>\n]+\.(?:jpe?g|png|webp|gif|bmp|tiff?))</img>", re.IGNORECASE)
@@ -69,6 +69,14 @@ def parse_conversation(row: Row) -> Conversation:
         options=row_options(fields.get("chat_template_kwargs")),
         unanswered=unanswered,
     )
+
+
+def listed_response(fields: dict[str, Any]) -> list[Any] | None:
+    """A response column that holds a list, such as several accepted answers or a box. A conversation has the first."""
+    given = [value for name in columns.RESPONSE if (value := fields.get(name)) not in (None, [])]
+    if any(map(fields.get, columns.MESSAGES)) or not given or (len(given) > 1 and fields.get("response") is None):
+        return None
+    return given[0] if isinstance(given[0], list) and not _is_chat(given[0]) else None
 
 
 def _only(fields: dict[str, Any], names: Sequence[str]) -> Any:

@@ -27,6 +27,10 @@ class RowEncoder:
         """A pure function of the row that reads picture headers only. Raises RowError."""
         raise NotImplementedError
 
+    def completed(self, row: Row) -> Row:
+        """A usable row with the columns that the task works out from it."""
+        return row
+
     def settings(self) -> object:
         """Whatever outside the `data` section changes the result, as JSON values."""
         return None

@@ -6,7 +6,7 @@ import hashlib
 import json
 import os
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -48,6 +48,7 @@ class Index:
     sequences: np.ndarray  # of SEQUENCE, row after row
     channels: list[str | None]
     skipped: list[BadRow]
+    completed: Callable[[Row], Row] | None = None  # the encoder's
 
     def __post_init__(self) -> None:
         self.starts = np.concatenate([[0], np.cumsum(self.rows["sequences"])])
@@ -63,10 +64,13 @@ class Index:
         return np.add.reduceat(values, self.starts[:-1]) if len(self) else values
 
     def read(self, row: int) -> Row:
+        return self._stored(row) if self.completed is None else self.completed(self._stored(row))
+
+    def _stored(self, row: int) -> Row:
         return self.files[self.rows["file"][row]].read(int(self.rows["offset"][row]))
 
     def encode(self, row: int, encoder: RowEncoder) -> list[TokenSequence]:
-        sequences = encoder.encode(self.read(row))
+        sequences = encoder.encode(self._stored(row))
         if [sequence.digest() for sequence in sequences] != self.sizes(row)["digest"].tolist():
             raise RowError("the row, or the size of one of its pictures, changed after it was indexed")
         return sequences
@@ -92,6 +96,12 @@ class Index:
 
 def load_indexes(encoder: RowEncoder, survey: bool = False) -> tuple[Index, Index]:
     """The training rows and the validation rows. A `survey` tries bad rows again, and lists them without stopping."""
+    train, val = _load(encoder, survey)
+    train.completed = val.completed = encoder.completed
+    return train, val
+
+
+def _load(encoder: RowEncoder, survey: bool) -> tuple[Index, Index]:
     config, data = encoder.config, encoder.config.data
     entries = {part: open_entries(data, part) for part in ("train", "val")}
     folder, settings = cache_folder(data), _settings_key(encoder)

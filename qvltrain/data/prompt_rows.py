@@ -6,13 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from qvltrain.data.conversation import Conversation, parse_conversation
+from qvltrain.data import columns
+from qvltrain.data.conversation import Conversation, listed_response, parse_conversation
 from qvltrain.data.encoders import RowEncoder
 from qvltrain.data.index import BadRow
+from qvltrain.data.locate import BASE64
+from qvltrain.data.options import media_options
 from qvltrain.data.plan import Schedule
 from qvltrain.data.rows import Row
 from qvltrain.data.sequence import Media, TokenSequence
 from qvltrain.data.steps import Step, StepBuilder
+from qvltrain.data.template import OBJECT_TAGS
+from qvltrain.data.values import as_list
 from qvltrain.errors import RowError
 from qvltrain.model.arithmetic import Arithmetic
 
@@ -20,6 +25,7 @@ from qvltrain.model.arithmetic import Arithmetic
 def split_answer(row: Row) -> tuple[Conversation, str | None]:
     """The conversation that the policy is to continue, and the row's own last answer, if it has one."""
     conversation = parse_conversation(row)
+    conversation.images = list(map(_as_text, conversation.images))
     *earlier, last = conversation.messages
     if last.role != "assistant":
         return conversation, None
@@ -28,11 +34,35 @@ def split_answer(row: Row) -> tuple[Conversation, str | None]:
     return dataclasses.replace(conversation, messages=earlier), last.text
 
 
+def _as_text(image: Any) -> Any:
+    """Schedulers written for ms-swift expect a path, a URL or base64, and not the record that holds it."""
+    if not isinstance(image, dict) or media_options(image):
+        return image
+    if data := image.get("bytes"):
+        return data if isinstance(data, str) and BASE64.fullmatch(data) else image
+    return image.get("path") or image.get("url") or image
+
+
 class PromptEncoder(RowEncoder):
     packed = False
 
     def encode(self, row: Row) -> list[TokenSequence]:
         return [self.template.limit_length(self.template.prompt(split_answer(row)[0]))]
+
+    def completed(self, row: Row) -> Row:
+        """For rewards: media under their standard names, and a `solution` that is whole and has its boxes."""
+        fields = dict(row.fields)
+        for standard, other in (columns.IMAGES, columns.VIDEOS):
+            if not fields.get(standard) and fields.get(other):
+                fields[standard] = as_list(fields[other])
+        if fields.get("solution") is None and (listed := listed_response(fields)):
+            fields["solution"] = listed
+        if fields.get("objects"):
+            prompt, answer = split_answer(row)
+            solution = answer if fields.get("solution") is None else fields["solution"]
+            if isinstance(solution, str) and any(tag in solution for tag in OBJECT_TAGS):
+                fields["solution"] = self.template.grounded(prompt, solution)
+        return dataclasses.replace(row, fields=fields)
 
 
 class Remembered:

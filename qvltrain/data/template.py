@@ -1,5 +1,6 @@
 """Conversation to tokens and labels, in ChatML as ms-swift writes it."""
 
+import dataclasses
 import itertools
 import re
 from collections import deque
@@ -25,6 +26,7 @@ from qvltrain.errors import RowError, UserError
 from qvltrain.model.source import Source
 
 TAGS = re.compile("(<image>|<video>|<ref-object>|<bbox>)")
+OBJECT_TAGS = ("<ref-object>", "<bbox>")
 # Limits on one conversation before it is cut to length. They rise with `data.max_length`.
 MAX_CHARACTERS = 2**22
 MAX_TOKENS = 2**24
@@ -94,6 +96,13 @@ class Template:
                     else:
                         yield filling, weight if isinstance(filling, str) else 0.0
             yield from _weighing(turn.closing_weight, END, "\n")
+
+    def grounded(self, prompt: Conversation, answer: str) -> str:
+        """An answer to the prompt as SFT would train it: with the names and boxes that the prompt's tags leave."""
+        fillings = self._fillings(dataclasses.replace(prompt, videos=[]))
+        read = "\n".join(text for turn in self.writer.turns(prompt, prompting=True) for text, _ in turn.stretches)
+        left = {tag: iter([*fillings[tag]][read.count(tag) :]) for tag in OBJECT_TAGS}
+        return "".join(str(next(left[part], part)) if part in left else part for part in TAGS.split(answer))
 
     def assemble(self, pieces: Sequence[Piece], channel: str | None = None) -> TokenSequence:
         """Neighbouring texts of equal weight are tokenised as one."""
