@@ -68,7 +68,7 @@ class Locator:
         """`kind` is picture or video."""
         if isinstance(reference, dict):
             if isinstance(data := reference.get("bytes"), str) and data:
-                return _inline(_decoded(data, kind), kind)
+                return _inline(decoded(data, kind), kind)
             reference = data or reference.get("path") or reference.get("url") or reference
         if isinstance(reference, bytes | bytearray):
             return _inline(bytes(reference), kind)
@@ -78,7 +78,7 @@ class Locator:
         if scheme.startswith(("http://", "https://")):
             return self._downloaded(text, kind)
         if scheme.startswith("data:"):
-            return _inline(_decoded(text.partition("base64,")[2], kind), kind)
+            return _inline(decoded(text.partition("base64,")[2], kind), kind)
         if scheme.startswith("file://"):
             text = urllib.parse.unquote(text[7:])
         candidates = self._candidates(text) if len(text) <= LONGEST_PATH and "\0" not in text else []
@@ -86,7 +86,7 @@ class Locator:
             return MediaFile(path, f"{kind} {text}", path)
         # Base64 has no dot, and nearly every file name has one.
         if BASE64.fullmatch(text):
-            return _inline(_decoded(text, kind), kind)
+            return _inline(decoded(text, kind), kind)
         if not candidates:
             raise RowError(f"{kind} {brief(text)}: neither a path nor base64")
         looked = "" if os.path.isabs(text) else " in the working folder, under data.media_root or beside the data file"
@@ -122,7 +122,7 @@ def _is_file(path: str) -> bool:
     return os.path.isfile(path)
 
 
-def _decoded(text: str, kind: str) -> bytes:
+def decoded(text: str, kind: str) -> bytes:
     try:
         return base64.b64decode(
             "".join(text.split()).rstrip("=") + "==", altchars=b"-_" if "-" in text or "_" in text else None

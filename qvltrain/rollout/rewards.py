@@ -9,7 +9,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from qvltrain.data.locate import decoded
+from qvltrain.data.values import as_list
 from qvltrain.rollout.user_code import TookTooLong, UserCode, UserCodeError
+
+# The attribute that marks a plugin's reward in a run with a scheduler.
+MULTI_TURN = "_qvltrain_multi_turn"
 
 
 @dataclass
@@ -40,12 +45,23 @@ class Reward:
         if "trainer_state" in named or (takes_all and self.from_plugin):
             columns["trainer_state"] = trainer_state
         if self.from_plugin and "images" in columns:
-            columns["images"] = [list(map(_as_swift_image, sample.images)) for sample in samples]
+            columns["images"] = list(map(_swift_images, samples))
+        if "trajectory_inputs" in named or (takes_all and self.from_plugin and hasattr(self.function, MULTI_TURN)):
+            # ms-swift lists the parts into which a conversation was split; here each is scored whole.
+            columns["trajectory_inputs"] = {sample.columns.get("request_id"): [sample.columns] for sample in samples}
         return self.function([sample.text for sample in samples], **columns)
 
 
-def _as_swift_image(image: Any) -> Any:
-    return {"bytes": None, "path": image} if isinstance(image, str) else image
+def _swift_images(sample: Sample) -> list[Any]:
+    """As {bytes, path}. Bytes that the data file held have come this far as base64."""
+    stored = {item.get("bytes"): item for item in as_list(sample.columns.get("images")) if isinstance(item, dict)}
+
+    def record(image: str) -> dict[str, Any]:
+        if image in stored:
+            return {"bytes": decoded(image, "picture"), "path": stored[image].get("path")}
+        return {"bytes": None, "path": image}
+
+    return [record(image) if isinstance(image, str) else image for image in sample.images]
 
 
 def column_parameters(function: Callable[..., Any]) -> tuple[list[str], list[str], bool]:
