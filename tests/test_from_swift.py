@@ -409,3 +409,13 @@ def test_names_and_defaults_are_those_of_the_installed_ms_swift(convert):
     expected = {direct: value for direct, value in defaults.items() if value not in (None, dataclasses.MISSING)}
     assert len(expected) > 20
     assert {direct: convert(JOB_OF_KIND[direct.only])[direct.key] for direct in expected} == expected
+
+
+def test_the_scheduler_of_the_rollout_server_joins_the_job(convert):
+    trainer = f"{SERVER} --vllm_server_host h --external_plugins reward.py both.py"
+    assert "grpo.multi_turn_scheduler" in convert(trainer).notes("Check")
+    job = convert(
+        f"swift rollout --external_plugins both.py zoom.py --multi_turn_scheduler z --max_turns 5 &\n{trainer}"
+    )
+    assert (job["grpo.multi_turn_scheduler"], job["grpo.max_turns"]) == ("z", 5)
+    assert job["grpo.plugins"] == ["reward.py", "both.py", "zoom.py"]

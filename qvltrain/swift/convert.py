@@ -25,6 +25,10 @@ def convert_script(path: str | os.PathLike[str]) -> str:
         found = f"; `swift {calls[0][1]}` is unsupported" if calls else ""
         raise UserError(f"{path}: no `swift sft` or `swift rlhf` command{found}")
     job = Job(chosen, f"{path}:{chosen.line}")
+    server = next((command for command, verb in calls if verb == "rollout" and job.verb == "rlhf"), None)
+    if server is not None and _take_scheduler(job, Job(server, f"{path}:{server.line}")):
+        job.remarks.append(f"Of line {server.line}, `swift rollout`, only the scheduler's flags were converted.")
+        calls.remove((server, "rollout"))
     job.remarks += [
         f"Line {command.line}, `swift {verb}`, was not converted." for command, verb in calls if command is not chosen
     ]
@@ -54,6 +58,18 @@ def convert_job(job: Job) -> Draft:
         sources = draft.sources.get(str(error).partition(":")[0], [])
         raise UserError(f"{job.place}: {''.join(f'{job.show(name)}: ' for name in sources)}{error}") from None
     return draft
+
+
+def _take_scheduler(job: Job, server: Job) -> bool:
+    """With a vLLM server, ms-swift runs the scheduler there. Here the trainer runs it."""
+    if "multi_turn_scheduler" not in server.given:
+        return False
+    plugins = {word.text: word for one in (job, server) for word in one.given.get("external_plugins", [])}
+    for name in ("multi_turn_scheduler", "max_turns", "external_plugins"):
+        if name in server.given:
+            job.given[name] = [*plugins.values()] if name == "external_plugins" else server.given[name]
+            job.spelling[name] = server.spelling[name]
+    return True
 
 
 def _map_direct(draft: Draft, direct: flags.Direct) -> None:

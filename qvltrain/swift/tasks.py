@@ -160,6 +160,11 @@ def _map_rollout(draft: Draft) -> str:
         raise job.error("vllm_mode", "server needs --vllm_server_host or --vllm_server_base_url")
     names = "vllm_server_base_url vllm_server_host vllm_server_port"
     draft.set("grpo.rollout.server_url", urls[0], names, "Start `vllm serve` there, as docs/rollout.md shows.")
+    if "multi_turn_scheduler" not in job.given:
+        job.remarks.append(
+            "If your `swift rollout` has a --multi_turn_scheduler, set grpo.multi_turn_scheduler, grpo.max_turns and"
+            " grpo.plugins: here the trainer runs it."
+        )
     if len(urls) > 1:
         draft.refuse(draft.sources["grpo.rollout.server_url"][0], "one server is used: the first")
     return "vLLM server"
