@@ -17,13 +17,14 @@ PIECES = [
     *("${EMPTY-d}", "${A:+yes}", "${UNSET:+yes}", '"${UNSET:-$B}"', "$((N * 2 + 1))", "$(($N / 2 - -7 % 4))"),
     *('"${LIST[@]}"', "${LIST[@]}", '"${LIST[*]}"', '"${LIST[1]}"', '"${NONE[@]}"', '"$@"', r"$'a\tb'", "猫"),
     *("$(basename /a/b.c)", '"$(dirname a/b/c)"', "`expr $N + 3`", """'{"k": 1}'""", '"it\'s"', '"two\nlines"'),
+    *("${P#*/}", "${P##*/}", '"${P%.*}"', "${P%%.*}", "${P%x}", "${P#?}", "${#LIST[@]}", '"${LIST[@]%q}"'),
 ]
 STATEMENTS = [
     *("A=1", "export A=2", "export A", "B='x  y'", 'B="$A z"', "A=3 B=$A", "export A=4 B=$A", "B+=more", "C=$B"),
     *("declare -x C=5", "unset A; A=6", "set -a", "set +a", "N=$((N + 1))", 'LIST+=(\n  r # why\n  "s t"\n)'),
     *("# swift sft --no", ": ${EMPTY:=}", "true && true", "cat <<END >/dev/null\nswift sft 'x\nEND", "set -e"),
 ]
-START = 'A=0 B=b C="c d" EMPTY= N=5\nLIST=(p "q  q")\nNONE=()\n'
+START = 'A=0 B=b C="c d" EMPTY= N=5 P=a/b/c.d.e\nLIST=(p "q  q")\nNONE=()\n'
 
 
 def random_script(rng):

@@ -1,6 +1,7 @@
 """Bash's quoting and expansion of words. Nothing is run: a value that only running could give stays as written."""
 
 import ast
+import fnmatch
 import operator
 import posixpath
 import re
@@ -10,7 +11,8 @@ from dataclasses import dataclass
 NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 WORD_ENDS = " \t\n;&|()<>"
 LONGEST_WORD = 2**20
-PARAMETER = re.compile(rf"({NAME}|\d+|[@*])(?:\[([@*]|\d+)\])?(?:(:?[-=+?])(.*))?", re.DOTALL)
+LONGEST_TRIMMED = 4096
+PARAMETER = re.compile(rf"({NAME}|\d+|[@*])(?:\[([@*]|\d+)\])?(?:(:?[-=+?]|##?|%%?)(.*))?", re.DOTALL)
 C_ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "\\": "\\", "'": "'", '"': '"'}
 OPERATORS: dict[type, Callable[[int, int], int]] = {
     ast.Add: operator.add,
@@ -42,6 +44,14 @@ class Word:
 
     def saying(self, text: str) -> "Word":
         return Word(text, self.doubts, self.known)
+
+
+def _trimmed(text: str, operation: str, pattern: str) -> str:
+    """Without the shortest start (#) or end (%) that matches the pattern; doubled, without the longest."""
+    cuts = [(text[:at], text[at:]) for at in range(len(text) + 1)]
+    cuts = cuts if operation[0] == "#" else [(end, start) for start, end in reversed(cuts)]
+    kept = [rest for removed, rest in cuts if fnmatch.fnmatchcase(removed, pattern)] or [text]
+    return kept[0 if len(operation) == 1 else -1]
 
 
 class Scanner:
@@ -145,6 +155,9 @@ class Scanner:
         return Scanner(text, self.look_up, self.assign)
 
     def _parameter(self, inside: str) -> list[Word] | None:
+        if (counted := re.fullmatch(rf"#({NAME})\[[@*]\]", inside)) and (items := self.look_up(counted[1])) is not None:
+            whole = Word.join(items)
+            return [whole.saying(str(len(items)))] if whole.known else None
         found = PARAMETER.fullmatch(inside)
         if found is None:
             return None
@@ -154,6 +167,13 @@ class Scanner:
             items = [Word.join(items, " ")] if index == "*" else items[int(index or 0) :][:1] or None
         if operation is None or operation.endswith("?"):
             return items
+        if operation[0] in "#%":
+            # Quoting in a pattern would make its wildcards literal.
+            if items is None or re.search(r"""[\\'"$`\[]""", operand):
+                return None
+            if not (whole := Word.join(items)).known or len(whole.text) > LONGEST_TRIMMED:
+                return None
+            return [item.saying(_trimmed(item.text, operation, operand)) for item in items]
         missing = items is None or (operation.startswith(":") and not Word.join(items).text)
         if operation.endswith("+"):
             return [Word("") if missing else self._inner(operand).value("")]
