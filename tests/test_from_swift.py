@@ -126,6 +126,7 @@ def test_defaults_are_those_of_ms_swift(convert):
 
 # A job, and what its last flag (or, where it starts with one, its first variable) must come to.
 MAPPINGS = [
+    (f"{SFT} --logging_steps 7", "trainer.log_every_n_steps", 7),
     (f"{SFT} --task_type embedding", "task", "embedding"),
     (f"{GRPO} --rlhf_type grpo", "task", "grpo"),
     (f"{SFT} --model a/b", "model.path", "a/b"),
@@ -262,7 +263,8 @@ def test_each_direct_setting_reaches_its_key(convert):
 
 def test_the_rest_is_named_as_unneeded_or_unsupported(convert):
     for heading, table in (("Unneeded", flags.UNNEEDED), ("Unsupported", flags.UNSUPPORTED)):
-        names = [name for name in flags.by_name(table) if name != "template"]
+        by_value = ("template", "agent_template", "is_binary_loss_scale")
+        names = [name for name in flags.by_name(table) if name not in by_value]
         written = [f"{name}=7" if name.isupper() else f"--{name} 7" for name in names]
         variables, options = (" ".join(w for w in written if w.startswith("--") == kind) for kind in (False, True))
         notes = convert(f"{variables} {SFT} {options}").notes(heading)
@@ -392,6 +394,7 @@ def test_names_and_defaults_are_those_of_the_installed_ms_swift(convert):
 
     fields = {field.name: field for kind in (RLHFArguments, SftArguments) for field in dataclasses.fields(kind)}
     earlier = {*flags.RENAMED, "overwrite_output_dir", "save_safetensors", "config"}
+    earlier |= {"channels", "gc_collect_after_offload", "vllm_device", "num_infer_workers"}
     assert {name for name in flags.KNOWN if name.islower()} - earlier <= set(fields)
     # No real flag may pass for the abbreviation of another.
     others = sorted(set(fields) - flags.KNOWN)
@@ -419,3 +422,22 @@ def test_the_scheduler_of_the_rollout_server_joins_the_job(convert):
     )
     assert (job["grpo.multi_turn_scheduler"], job["grpo.max_turns"]) == ("z", 5)
     assert job["grpo.plugins"] == ["reward.py", "both.py", "zoom.py"]
+
+
+def test_values_and_flags_of_ms_swift_3(convert):
+    sft = convert(f"{SFT} --loss_type channel_loss --channels a b --loss_scale last_round_with_ignore_empty_think")
+    grpo = convert(f"{GRPO} --use_vllm true --num_infer_workers 8 --tensor_parallel_size 4 --scale_rewards False")
+    assert sft["data.loss_scale"] == "last_round+ignore_empty_think"
+    assert (grpo["grpo.rollout.tensor_parallel"], grpo["grpo.scale_rewards"]) == (4, "none")
+    assert not sft.notes("Unsupported") + grpo.notes("Unsupported")
+
+
+@pytest.mark.parametrize("flag", ["--agent_template react_en", "--is_binary_loss_scale true", "--logging_steps 0.01"])
+def test_a_value_that_would_change_the_job_is_named(convert, flag):
+    assert flag in convert(f"{SFT} {flag}").notes("Unsupported")
+
+
+def test_ids_of_modelscope_are_pointed_out(convert):
+    script = f"{SFT} data/train.jsonl swift/self-cognition#500"
+    assert convert(script).notes("Check").startswith("# - swift/self-cognition: ")
+    assert not convert(f"USE_HF=1 {script}").notes("Check")

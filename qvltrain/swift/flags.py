@@ -51,7 +51,6 @@ DIRECT = [
     Direct("SBATCH_PARTITION", "slurm.partition", text),
     Direct("SBATCH_ACCOUNT", "slurm.account", text),
     Direct("SBATCH_TIME", "slurm.time", text),
-    Direct("logging_steps", "trainer.log_every_n_steps", integer, 5),
     Direct("mrl_dims", "embedding.mrl_dims", mapping, only="embedding"),
     Direct("INFONCE_TEMPERATURE", "embedding.temperature", number, 0.1, "InfoNCE"),
     Direct("INFONCE_USE_BATCH", "embedding.in_batch_negatives", boolean, only="InfoNCE"),
@@ -125,6 +124,7 @@ DERIVED = {
     "max_steps": "trainer.max_steps",
     "num_train_epochs max_epochs": "trainer.max_epochs",
     "eval_strategy eval_steps": "trainer.val_check_interval",
+    "logging_steps": "trainer.log_every_n_steps",
     "report_to": "trainer.logger",
     "disable_tqdm": "trainer.enable_progress_bar",
     "save_strategy save_steps": "checkpoint.every_n_steps",
@@ -143,6 +143,12 @@ DERIVED = {
 
 # Earlier spellings, and their present ones.
 RENAMED = {"train_type": "tuner_type", "evaluation_strategy": "eval_strategy", "response_length": "max_new_tokens"}
+RENAMED |= {"tensor_parallel_size": "vllm_tensor_parallel_size"}
+RESPELT = {
+    "scale_rewards": {"true": "group", "false": "none"},
+    "loss_scale": {"last_round_with_ignore_empty_think": "last_round+ignore_empty_think"},
+    "loss_type": {"channel_loss": "cross_entropy", "loss_scale": "cross_entropy"},
+}
 
 UNNEEDED = {
     "model_type template agent_template check_model": "the model's own files say what it is",
@@ -150,7 +156,7 @@ UNNEEDED = {
     "padding_free packing_num_proc packing_strategy group_by_length padding_side": (
         "a step's rows are always packed, without padding"
     ),
-    "enable_channel_loss": "channel losses are always logged",
+    "enable_channel_loss channels": "channel losses are always logged",
     "is_binary_loss_scale": "fractional weights always count",
     "per_device_eval_batch_size eval_accumulation_steps auto_find_batch_size": "batch.micro_tokens sizes every pass",
     "load_from_cache_file dataset_num_proc lazy_tokenize streaming shuffle_buffer_size download_mode": (
@@ -167,9 +173,9 @@ UNNEEDED = {
     "safe_serialization save_safetensors max_shard_size": "the export keeps the source's layout, in safetensors",
     "logging_first_step logging_strategy log_level log_on_each_node acc_strategy": "metrics.jsonl has fixed keys",
     "do_train do_eval load_args ignore_args_error": "the config is all that a run reads",
-    "gradient_checkpointing_kwargs torch_empty_cache_steps ds3_gather_for_generation device_map": (
-        "memory is managed by model.recompute and parallel.strategy"
-    ),
+    "gradient_checkpointing_kwargs torch_empty_cache_steps ds3_gather_for_generation device_map"
+    " gc_collect_after_offload": ("memory is managed by model.recompute and parallel.strategy"),
+    "vllm_device num_infer_workers": "vLLM shares the training devices, or runs as a server",
     "ddp_backend ddp_find_unused_parameters local_rank": "the strategy sets up the process group",
     "move_model_batches vllm_enable_lora vllm_max_lora_rank vllm_server_group_port enable_flattened_weight_sync": (
         "weights reach vLLM merged, in buckets of grpo.rollout.bucket_mib"
@@ -194,7 +200,9 @@ UNSUPPORTED = {
     "cached_dataset cached_val_dataset custom_dataset_info custom_register_path model_name model_author": (
         "name the data's own files in data.train"
     ),
-    "norm_bbox=norm1000 use_chat_template=true template_backend=swift response_prefix": "the template is fixed",
+    "norm_bbox=norm1000 use_chat_template=true template_backend=swift response_prefix add_non_thinking_prefix=true": (
+        "the template is fixed"
+    ),
     "early_stop_interval callbacks load_best_model_at_end=false eval_on_start=false": (
         "use checkpoint.monitor, or a Lightning callback"
     ),

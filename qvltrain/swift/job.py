@@ -59,8 +59,9 @@ class Job:
         if name not in self.given:
             return default
         words = self.given[name]
+        respelt = flags.RESPELT.get(name, {})
         try:
-            return kind([word.text for word in words])
+            return kind([respelt.get(word.text.lower(), word.text) for word in words])
         except UserError as error:
             raise self.error(name, str(error)) from None
         except ValueError as expected:

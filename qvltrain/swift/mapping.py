@@ -1,6 +1,7 @@
 """The settings that every task shares, with ms-swift's defaults where a job leaves them out."""
 
 import math
+import re
 from pathlib import Path
 
 from qvltrain.errors import UserError
@@ -26,6 +27,8 @@ def map_model(draft: Draft) -> None:
     draft.set("optim.lr", 1e-4 if lora else 1e-5, "tuner_type")
     if job.get("template", default="qwen3_vl") not in TEMPLATES:
         draft.refuse("template", "the template is Qwen3-VL's ChatML")
+    if job.get("agent_template", default="hermes") != "hermes":
+        draft.refuse("agent_template", "tools are always written in the Hermes format")
 
     parts = {"vision": ("freeze_vit", True), "aligner": ("freeze_aligner", True), "language": ("freeze_llm", False)}
     frozen = [part for part, (name, default) in parts.items() if job.get(name, boolean, default)]
@@ -61,11 +64,13 @@ def _map_targets(draft: Draft) -> None:
 def map_data(draft: Draft, task: str) -> None:
     job = draft.job
     if not job.get("dataset", texts):
-        raise UserError(f"{job.place}: the command has no --dataset")
+        advice = "; name there the files that --cached_dataset was made from" * ("cached_dataset" in job.given)
+        raise UserError(f"{job.place}: the command has no --dataset{advice}")
     draft.copy("dataset", "data.train", texts)
     for name in ("dataset", "val_dataset"):
         if any(entry.lower().startswith("ms::") for entry in job.get(name, texts, [])):
             draft.refuse(name, "ModelScope is not read; download the data, or name its Hugging Face id")
+    _note_hub_ids(draft)
     evaluates = job.get("eval_strategy", default=job.get("save_strategy")) != "no"
     if evaluates and "val_dataset" not in job.given:
         draft.copy("split_dataset_ratio", "data.val_ratio", number)
@@ -87,6 +92,17 @@ def map_data(draft: Draft, task: str) -> None:
     elif system is not None:
         draft.set("data.system", system.replace("\\n", "\n"), "system")
     _map_media(draft, task)
+
+
+def _note_hub_ids(draft: Draft) -> None:
+    job = draft.job
+    entries = [entry.partition("#")[0] for name in ("dataset", "val_dataset") for entry in job.get(name, texts, [])]
+    ids = [entry for entry in entries if re.fullmatch(r"[\w-]+/[\w-]+(:[\w/-]+)?", entry)]
+    if ids and not job.get("use_hf", boolean) and job.get("USE_HF", default="0") == "0":
+        job.remarks.append(
+            f"{', '.join(ids)}: what is not a folder is looked up on the Hugging Face hub, not on ModelScope, and"
+            " without the preprocessing of ms-swift's registered data sets."
+        )
 
 
 def _map_media(draft: Draft, task: str) -> None:
@@ -222,6 +238,7 @@ def map_records(draft: Draft, task: str) -> None:
             draft.refuse(name, f"intervals are counted in steps; {default} stands in")
         return int(steps) if steps >= 1 else default
 
+    draft.set("trainer.log_every_n_steps", interval("logging_steps", 5), "logging_steps")
     saving = draft.choose("save_strategy", {"steps": "steps", "no": "no"}, "steps")
     every = interval("save_steps", 500)
     if saving == "no":

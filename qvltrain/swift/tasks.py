@@ -61,6 +61,8 @@ def map_sft(draft: Draft, processes: int) -> set[str]:
             draft.refuse("loss_scale", str(error))
     if "loss_type" in job.given and job.get("loss_type") != "cross_entropy":
         draft.refuse("loss_type", "SFTModule.token_loss can change the loss")
+    if job.get("is_binary_loss_scale", boolean):
+        draft.refuse("is_binary_loss_scale", "weights always count; write them as 0 or 1 in the data")
     if "external_plugins" in job.given:
         draft.refuse("external_plugins", "plugins are loaded for GRPO's rewards and schedulers only")
     return set()
