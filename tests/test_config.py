@@ -71,6 +71,10 @@ def test_files_as_editors_save_them(tmp_path, encoding, newline):
         (TEXT.replace("  lr", "\tlr").encode(), "run.yaml:6: not valid YAML.*Line 6 has a tab"),
         (f"{TEXT}optim: {{}}\n".encode(), "run.yaml:7: not valid YAML: the key optim stands twice"),
         (b"- a list", "run.yaml: expected keys"),
+        (f"{TEXT}batch: &a {{rows: *a}}".encode(), "run.yaml:7: not valid YAML.*recursive"),
+        (f"{TEXT}seed: !!int x".encode(), "run.yaml:7: not valid YAML: cannot read the value 'x'"),
+        (f"{TEXT}---\n".encode(), "run.yaml:7: not valid YAML: expected a single document"),
+        (f"{TEXT}\x1a".encode(), "run.yaml:7: not valid YAML: unacceptable character"),
     ],
 )
 def test_a_bad_file_names_its_line(tmp_path, content, message):

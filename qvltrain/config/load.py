@@ -101,6 +101,14 @@ class _Loader(yaml.SafeLoader):
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
 
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        try:
+            # Built depth first, a value that holds an alias of itself is refused with its line.
+            return super().construct_object(node, deep=True)
+        except ValueError:
+            problem = f"cannot read the value {node.value!r:.40}"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
+
     def construct_whole_number(self, node: Any) -> int | str:
         """24:00:00, 0123 and 2026_01_31 stay as written; a numeric key reads them as decimals."""
         number = self.construct_yaml_int(node)
@@ -125,7 +133,11 @@ def _read_yaml(path: Path) -> dict[str, Any]:
         raise UserError(f"{path}:{line}: not UTF-8 text; save the file as UTF-8") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise UserError(f"{path}:{line}: not valid YAML: {error.problem}{_invisible_cause(text)}") from None
+        problem = f"{error.context}, {error.problem}" if str(error.problem).startswith("but ") else error.problem
+        raise UserError(f"{path}:{line}: not valid YAML: {problem}{_invisible_cause(text)}") from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise UserError(f"{path}:{line}: not valid YAML: {str(error).splitlines()[0]}") from None
     except (yaml.YAMLError, RecursionError) as error:
         raise UserError(f"{path}: not valid YAML: {str(error).splitlines()[0]}") from None
     if not isinstance(values, dict):
