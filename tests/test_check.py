@@ -132,3 +132,15 @@ def test_data_without_a_usable_row_fails_even_when_skipping(tiny_model, tmp_path
     assert check_command(tmp_path, make_config(tiny_model, rows, tmp_path), "data.on_bad_row=skip") == 2
     out, error = capsys.readouterr()
     assert f"{rows}:2" in out and "data.train: no usable row" in error
+
+
+def test_settings_and_boxes_that_do_not_fit_the_data_are_pointed_out(tiny_model, tmp_path):
+    write_picture(tmp_path / "a.png", 64, 64)
+    boxes = [0, 0, 65, 64], [100, 100, 500, 500], [0.1, 0.1, 0.5, 0.5]
+    rows = [{"Frage": "<bbox>", "img": "a.png", "hint": "x", "objects": {"bbox": [box]}} for box in boxes]
+    data = {"columns": {"frage": "query", "img": "images", "hints": "solution"}}
+    config = make_config(tiny_model, write_rows(tmp_path / "rows.jsonl", rows), tmp_path, task="grpo", data=data)
+    rename, reward, outside, tiny = run_check(qvltrain.load_config(config)).warnings
+    assert rename == "data.columns: found no row with the column hints. Did you mean hint?"
+    assert "accuracy needs the column solution" in reward
+    assert "rows.jsonl:2: a box reaches beyond" in outside and "rows.jsonl:3: a box lies within" in tiny

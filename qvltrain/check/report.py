@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from qvltrain.check.settings import setting_warnings
 from qvltrain.check.survey import Part, Survey
 from qvltrain.data.collate import Collator
 from qvltrain.data.index import BadRow
@@ -35,7 +36,7 @@ class Report:
 
 
 def build_report(survey: Survey) -> Report:
-    report = Report()
+    report = Report(warnings=setting_warnings(survey))
     for part in survey.parts:
         report.bad_rows += part.bad_rows
         if part.usable.any():
@@ -44,7 +45,7 @@ def build_report(survey: Survey) -> Report:
             report.obstacles.append(f"data.{part.name}: no usable row")
         for text, count in Counter(row.reason for row in part.suspect_rows).items():
             first = next(row for row in part.suspect_rows if row.reason == text)
-            report.warnings.append(f"{first.file}:{first.line}: the model reads {text} as plain text (rows: {count:,})")
+            report.warnings.append(f"{first.file}:{first.line}: {text} (rows: {count:,})")
     report.bad_rows = sorted(set(report.bad_rows), key=lambda row: (row.file, row.line))
     if len(survey.parts[0].index):
         try:

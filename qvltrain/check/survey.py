@@ -9,7 +9,10 @@ import numpy as np
 
 from qvltrain.config import Config
 from qvltrain.data.encoders import RowEncoder, encoder_for
+from qvltrain.data.grounding import GRID, parse_objects
 from qvltrain.data.index import BadRow, Index, load_indexes
+from qvltrain.data.media import Picture
+from qvltrain.data.sequence import TokenSequence
 from qvltrain.data.template import Template
 from qvltrain.data.video import Clip
 from qvltrain.data.workers import for_each_row
@@ -19,6 +22,7 @@ from qvltrain.model.source import Source
 
 # These are meant to stand for something. In a row that the model sees they are seldom intended as text.
 SUSPECT_TEXT = re.compile(r"<image>|<video>|<ref-object>|<bbox>|<\|(?:im_|vision_|image_|video_|endoftext)\w*\|>")
+BOX_SLACK = 20  # thousandths of a side; boxes are often drawn a little past the edge
 
 
 @dataclass(frozen=True)
@@ -82,18 +86,32 @@ def _survey_part(name: str, index: Index, encoder: RowEncoder) -> Part:
 
 def _examine(index: Index, encoder: RowEncoder, row: int) -> _Finding:
     try:
-        if not index.sizes(row)["patches"].any() and not SUSPECT_TEXT.search(repr(index.read(row).fields)):
+        fields = index.read(row).fields
+        if not index.sizes(row)["patches"].any() and not SUSPECT_TEXT.search(repr(fields)):
             return _Finding()
         sequences = index.encode(row, encoder)
         spans = [span for sequence in sequences for span in sequence.spans if span.first_frame == 0]
         for media in {span.media for span in spans}:
             media.load()
+        stray_box = _stray_box(fields.get("objects"), sequences[0])
     except RowError as error:
         return _Finding(fault=str(error))
     # Decoding drops real control tokens, so any that are left are text.
     texts = (encoder.template.tokenizer.decode(sequence.ids.tolist()) for sequence in sequences)
+    text = next((found[0] for text in texts if (found := SUSPECT_TEXT.search(text))), None)
     return _Finding(
         tuple(span.tokens for span in spans if not isinstance(span.media, Clip)),
         tuple(span.tokens * len(span.media.pair_times) for span in spans if isinstance(span.media, Clip)),
-        next((found[0] for text in texts if (found := SUSPECT_TEXT.search(text))), None),
+        f"the model reads {text} as plain text" if text else stray_box,
     )
+
+
+def _stray_box(objects: object, sequence: TokenSequence) -> str | None:
+    """What boxes look like when they are in other units than `bbox_type` says."""
+    sizes = [span.media.source_size for span in sequence.spans if isinstance(span.media, Picture)]
+    for box in parse_objects(objects).boxes:
+        if not all(-BOX_SLACK <= number <= GRID + BOX_SLACK for number in box.on_grid(sizes)):
+            return "a box reaches beyond its picture; objects.bbox is in pixels, or from 0 to 1 with bbox_type norm1"
+        if box.in_pixels and 0 < max(box.numbers) <= 1:
+            return "a box lies within the first pixel; for numbers from 0 to 1, set objects.bbox_type to norm1"
+    return None
