@@ -61,6 +61,8 @@ def map_sft(draft: Draft, processes: int) -> set[str]:
             draft.refuse("loss_scale", str(error))
     if "loss_type" in job.given and job.get("loss_type") != "cross_entropy":
         draft.refuse("loss_type", "SFTModule.token_loss can change the loss")
+    if job.get("is_binary_loss_scale", boolean):
+        draft.refuse("is_binary_loss_scale", "weights always count; write them as 0 or 1 in the data")
     if "external_plugins" in job.given:
         draft.refuse("external_plugins", "plugins are loaded for GRPO's rewards and schedulers only")
     return set()
@@ -160,6 +162,11 @@ def _map_rollout(draft: Draft) -> str:
         raise job.error("vllm_mode", "server needs --vllm_server_host or --vllm_server_base_url")
     names = "vllm_server_base_url vllm_server_host vllm_server_port"
     draft.set("grpo.rollout.server_url", urls[0], names, "Start `vllm serve` there, as docs/rollout.md shows.")
+    if "multi_turn_scheduler" not in job.given:
+        job.remarks.append(
+            "If your `swift rollout` has a --multi_turn_scheduler, set grpo.multi_turn_scheduler, grpo.max_turns and"
+            " grpo.plugins: here the trainer runs it."
+        )
     if len(urls) > 1:
         draft.refuse(draft.sources["grpo.rollout.server_url"][0], "one server is used: the first")
     return "vLLM server"
