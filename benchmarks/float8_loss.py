@@ -15,7 +15,7 @@ from qvltrain.callbacks.metrics import read_records
 from qvltrain.data.tokenizer import Tokenizer
 
 LIMIT = 0.01
-WORDS, SUCCESSORS, ROWS_PER_STEP, WORDS_PER_ROW = 500, 8, 8, 245
+WORDS, SUCCESSORS, ROWS_PER_STEP, WORDS_PER_ROW = 500, 8, 16, 245
 
 
 def write_chain(path: Path, model: Path, rows: int) -> None:
@@ -56,8 +56,10 @@ def main() -> None:
         write_chain(Path(name) / "chain.jsonl", arguments.model, arguments.steps * ROWS_PER_STEP)
         exact, fp8 = (losses(arguments.model, Path(name), arguments.steps, fp8) for fp8 in (False, True))
     gaps = [abs(ours / theirs - 1) for ours, theirs in zip(fp8, exact)]
-    ends = {"bf16": [exact[0], exact[-1]], "fp8": [fp8[0], fp8[-1]]}
-    print(json.dumps({"first and last loss": ends, "largest gap": max(gaps), "mean gap": sum(gaps) / len(gaps)}))
+    for step in range(0, len(gaps), 5):
+        print(f"step {step + 1}: bf16 {exact[step]:.4f}, FP8 {fp8[step]:.4f}")
+    summary = {"largest gap": max(gaps), "at step": gaps.index(max(gaps)) + 1, "mean gap": sum(gaps) / len(gaps)}
+    print(json.dumps(summary | {"last loss": {"bf16": exact[-1], "fp8": fp8[-1]}}))
     raise SystemExit(max(gaps) > LIMIT)
 
 

@@ -141,4 +141,5 @@ def main() -> None:
     sys.exit(any("failed" in result for result in results))
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -12,7 +12,9 @@ from qvltrain.errors import RunFault, UserError
 ROOT = Path(__file__).parents[2]
 # Several nodes on one machine talk through its loopback, which a single socket does not fill.
 LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
-LOOPBACK |= {"NCCL_SOCKET_NTHREADS": "2", "NCCL_NSOCKS_PERTHREAD": "2"}
+LOOPBACK |= {"NCCL_SOCKET_NTHREADS": "2", "NCCL_NSOCKS_PERTHREAD": "1", "NCCL_MIN_NCHANNELS": "4"}
+# Ranks that share a card take turns on it, and each turn moves one buffer.
+LOOPBACK |= {"NCCL_BUFFSIZE": str(16 * 2**20)}
 
 
 @dataclass(frozen=True)
