@@ -79,7 +79,8 @@ def time_ours(name: str, work: Path, overrides: list[str], cold: bool) -> dict[s
 
 
 def time_swift(names: list[str], work: Path, python: str, extra_flags: str) -> dict[str, dict[str, Any]]:
-    environment = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+    # One thread, as under torchrun: with more, ms-swift's twelve preprocessing workers crowd each other out.
+    environment = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True", "OMP_NUM_THREADS": "1"}
     if importlib.util.find_spec("flash_attn") is None:
         paths = [str(Path(__file__).with_name("flash_attn_adapter")), os.environ.get("PYTHONPATH", "")]
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))

@@ -7,6 +7,8 @@ their slow start side by side, and still be timed alone.
 """
 
 import json
+import multiprocessing
+import os
 import sys
 import time
 from typing import Any
@@ -73,6 +75,10 @@ def main() -> None:
         "peak_gib": round(torch.cuda.max_memory_allocated() / 2**30, 1) if ON_GPU else None,
     }
     print("\nRESULT", json.dumps(result), flush=True)
+    # Left to Python's exit, each loader worker is waited for in turn, for five seconds.
+    for worker in multiprocessing.active_children():
+        worker.kill()
+    os._exit(0)
 
 
 if __name__ == "__main__":

@@ -59,7 +59,8 @@ WORKLOADS = {
         "sft --model_type qwen3_vl_emb --template qwen3_vl_emb --task_type embedding --loss_type infonce"
         " --tuner_type full --freeze_vit false --freeze_aligner false --padding_free true --max_length 1024"
         " --per_device_train_batch_size 16 --gradient_accumulation_steps 1 --dataloader_drop_last true"
-        ' --mrl_dims {"2048":1.0,"1024":1.0,"256":1.0} --max_steps 20',
+        ' --mrl_dims {"2048":1.0,"1024":1.0,"256":1.0} --max_steps 20'
+        " --gradient_checkpointing false --vit_gradient_checkpointing true",
     ),
     "grpo-2b": Workload(
         "2b", "grpo", 5, 1,
@@ -75,5 +76,5 @@ WORKLOADS = {
         " --max_steps 3 --reward_funcs length7",
     ),
 }  # fmt: skip
-# Without recomputation ms-swift needs 78.6 GiB on embed-2b, more than an H100 has.
+# Without any recomputation ms-swift needs 78.6 GiB on embed-2b, more than an H100 has.
 SWIFT_FLAGS_ABOVE_100_GIB = {"embed-2b": NO_RECOMPUTE}

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qvltrain_kernels.dispatch import triton_runs_on
+from qvltrain_kernels.dispatch import from_ampere_on, triton_runs_on
 
 
 def accumulate_(total: Tensor, gradient: Tensor, scale: Tensor | None = None, overwrite: bool = False) -> None:
@@ -31,7 +31,7 @@ def add_product_(total: Tensor, left: Tensor, right: Tensor, alpha: float = 1.0,
     beta = 0.0 if overwrite else 1.0
     if total.dtype == left.dtype:
         total.addmm_(left, right, beta=beta, alpha=alpha)
-    elif total.is_cuda and torch.cuda.get_device_capability(total.device) >= (8, 0):
+    elif total.is_cuda and from_ampere_on(total.device):
         torch.addmm(total, left, right, out_dtype=total.dtype, beta=beta, alpha=alpha, out=total)
     else:
         (total.zero_() if overwrite else total).add_(left @ right, alpha=alpha)

@@ -8,9 +8,14 @@ import torch
 
 
 @functools.cache
+def from_ampere_on(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+@functools.cache
 def triton_runs_on(device: torch.device) -> bool:
     if importlib.util.find_spec("triton") is None:
         return False
     if device.type == "cuda":
-        return torch.cuda.get_device_capability(device) >= (8, 0)
+        return from_ampere_on(device)
     return os.environ.get("TRITON_INTERPRET") == "1"

@@ -41,11 +41,13 @@ def project(
 ) -> tuple[Tensor, ...]:
     """Apply each projection to x [tokens, features]. With `remake_input`, backward calls it instead of keeping x."""
     tensors = [tensor for projection in projections for tensor in projection[:4]]
-    down = _lora_down(x, projections)
+    stacked_a = _stacked_lora_a(projections)
+    # Every adapter's x lora_a', side by side, from one read of x.
+    down = None if stacked_a is None else F.linear(x.detach(), stacked_a)
     outputs = _Project.apply(x, down, projections, remake_input, *tensors)
     # The products come after the node has saved its inputs. Activation checkpointing stops replaying a region once
     # everything is saved, so it skips the region's last product.
-    with torch.no_grad():
+    with torch.set_grad_enabled(False):
         for output, projection, low_rank in zip(outputs, projections, _split_by_rank(down, projections)):
             if projection.bias is None:
                 torch.mm(x, projection.weight.t(), out=output)
@@ -75,11 +77,9 @@ def adjoining(matrices: Sequence[Tensor], dim: int) -> Tensor | None:
     """What `torch.cat` would give, as a view, if the matrices already lie that way in one buffer."""
     first, shape = matrices[0], list(matrices[0].shape)
     for matrix in matrices[1:]:
-        expected = first.untyped_storage().data_ptr(), first.storage_offset() + shape[dim] * first.stride(dim)
-        if (
-            matrix.untyped_storage().data_ptr(),
-            matrix.storage_offset(),
-        ) != expected or matrix.stride() != first.stride():
+        follows = matrix.storage_offset() == first.storage_offset() + shape[dim] * first.stride(dim)
+        shares = matrix.untyped_storage().data_ptr() == first.untyped_storage().data_ptr()
+        if not (follows and shares and matrix.stride() == first.stride()):
             return None
         shape[dim] += matrix.shape[dim]
     return first if len(matrices) == 1 else first.as_strided(shape, first.stride())
@@ -96,21 +96,16 @@ def _input_gradient(grad_outputs: Sequence[Tensor], weights: Sequence[Tensor]) -
 
 
 def _stacked_lora_a(projections: Sequence[Projection]) -> Tensor | None:
-    matrices = [projection.lora_a for projection in projections if projection.lora_a is not None]
+    matrices = [projection.lora_a.detach() for projection in projections if projection.lora_a is not None]
     if not matrices:
         return None
     return matrices[0] if len(matrices) == 1 else torch.cat(matrices)
 
 
-@torch.no_grad()
-def _lora_down(x: Tensor, projections: Sequence[Projection]) -> Tensor:
-    """Every adapter's x lora_a', side by side, from one read of x."""
-    stacked = _stacked_lora_a(projections)
-    return x.new_empty(len(x), 0) if stacked is None else x @ stacked.t()
-
-
-def _split_by_rank(stacked: Tensor, projections: Sequence[Projection], dim: int = 1) -> Sequence[Tensor]:
-    return stacked.split([0 if p.lora_a is None else p.lora_a.shape[0] for p in projections], dim)
+def _split_by_rank(stacked: Tensor | None, projections: Sequence[Projection], dim: int = 1) -> Sequence[Any]:
+    if stacked is None or len(projections) == 1:
+        return [stacked] * len(projections)
+    return stacked.split_with_sizes([0 if p.lora_a is None else p.lora_a.shape[0] for p in projections], dim)
 
 
 class _Project(torch.autograd.Function):
@@ -118,17 +113,18 @@ class _Project(torch.autograd.Function):
     def forward(
         ctx: Any,
         x: Tensor,
-        down: Tensor,
+        down: Tensor | None,
         projections: Sequence[Projection],
         remake_input: Callable[[], Tensor] | None,
         *tensors: Tensor | None,
     ) -> tuple[Tensor, ...]:
-        ctx.needs_x = any(ctx.needs_input_grad[4::4]) or any(ctx.needs_input_grad[6::4])
+        needed, tokens = ctx.needs_input_grad, x.shape[0]
+        needs_x = any(needed[4::2])  # A weight or a lora_a is trained.
         # The parameters themselves, not saved copies: sharding engines refill these very objects before backward.
         ctx.projections = projections
-        ctx.remake_input = remake_input if ctx.needs_x else None
-        ctx.save_for_backward(x if ctx.needs_x and remake_input is None else None, down)
-        return tuple(x.new_empty(len(x), projection.weight.shape[0]) for projection in projections)
+        ctx.remake_input = remake_input if needs_x else None
+        ctx.save_for_backward(x if needs_x and remake_input is None else None, down)
+        return tuple([x.new_empty((tokens, projection.weight.shape[0])) for projection in projections])
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:

@@ -41,8 +41,8 @@ def rope_packed(qkv: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, 
     """Split [tokens, 3, heads, head_dim] into rotated queries, rotated keys and values."""
     if triton_runs_on(qkv.device) and qkv.requires_grad:
         return _PackedRope.apply(qkv, cos.contiguous(), sin.contiguous())
-    query, key, value = qkv.unbind(1)
-    return rope(query, cos, sin), rope(key, cos, sin), value
+    query, key = rope(qkv[:, :2].flatten(1, 2), cos, sin).chunk(2, dim=1)
+    return query, key, qkv[:, 2]
 
 
 class _Rope(torch.autograd.Function):
@@ -96,8 +96,9 @@ class _PackedRope(torch.autograd.Function):
         from qvltrain_kernels.rope_triton import rotate
 
         ctx.save_for_backward(cos, sin)
+        query, key = rotate(qkv[:, :2].flatten(1, 2), cos, sin).chunk(2, dim=1)
         # A view of the values would keep the unrotated queries and keys alive until backward.
-        return rotate(qkv[:, 0], cos, sin), rotate(qkv[:, 1], cos, sin), rotate(qkv[:, 2], None, None)
+        return query, key, rotate(qkv[:, 2], None, None)
 
     @staticmethod
     def backward(ctx: Any, grad_query: Tensor, grad_key: Tensor, grad_value: Tensor) -> tuple[Tensor, None, None]:

@@ -1,6 +1,8 @@
 """Chunked RoPE. A program takes a fixed tile of tokens and heads, so a larger input only means more programs."""
 
 import torch
+import math
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -96,7 +98,7 @@ def _rotate_normed_backward(
 
 
 def _programs(x: Tensor, tiles_each: int = 1) -> int:
-    return triton.cdiv(x.shape[0], TILE_TOKENS.value * tiles_each) * triton.cdiv(x.shape[1], TILE_HEADS.value)
+    return math.ceil(x.shape[0] / (TILE_TOKENS.value * tiles_each)) * math.ceil(x.shape[1] / TILE_HEADS.value)
 
 
 def dense_heads(x: Tensor) -> Tensor:

@@ -110,6 +110,12 @@ class StepModule(L.LightningModule):
         if torch.is_grad_enabled():
             self.engine.backward(share * self.loss_scale.value, last)
 
+    def _seed(self, seed: int) -> None:
+        """`torch.manual_seed` takes milliseconds, as it also notes the call stack for devices that are not in use."""
+        torch.default_generator.manual_seed(seed)
+        if self.engine.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+
     def announce(self, message: str, *arguments: object, level: int = logging.INFO) -> None:
         if self.mesh.rank == 0:
             log.log(level, message, *arguments)
@@ -196,7 +202,7 @@ class StepModule(L.LightningModule):
         trainer = self.trainer
         self.total_steps = self.count_steps(trainer.max_steps, -1 if trainer.max_epochs is None else trainer.max_epochs)
         self.data.remaining = range(self.step + 1, self.total_steps + 1)
-        self.skipped_in_a_row = 0
+        self.skipped_in_a_row, self._local_parameters = 0, self.engine.local_parameters()
         if checkpoint is not None:
             self._resume(checkpoint)
         trainer.should_stop = not self.data.remaining
@@ -261,9 +267,7 @@ class StepModule(L.LightningModule):
         record = {"step": self.step, **outcome, "lr": self.config.optim.lr * factor, "epoch": step.epoch}
         record |= {"tokens": step.tokens, "tokens_per_s": step.tokens / seconds, "seconds": seconds}
         record |= {"mfu": step.flops / seconds / self.peak_flops, "peak_gib": peak_gib(self.engine.device)}
-        record |= {"local_params": self.engine.local_parameters()} | (
-            {"skipped_rows": skipped_rows} if skipped_rows else {}
-        )
+        record |= {"local_params": self._local_parameters} | ({"skipped_rows": skipped_rows} if skipped_rows else {})
         self._open_record = record
         metrics = {key: torch.tensor(value, dtype=torch.float64) for key, value in record.items()}
         self.trainer.callback_metrics.update(metrics)
@@ -273,7 +277,7 @@ class StepModule(L.LightningModule):
     def _optimise(self, step: Step, factor: float) -> dict[str, float]:
         while True:
             # Dropout then depends on the step alone, and a checkpoint needs no generator state.
-            torch.manual_seed(zlib.crc32(f"{self.config.seed} {step.number} {self.mesh.rank}".encode()))
+            self._seed(zlib.crc32(f"{self.config.seed} {step.number} {self.mesh.rank}".encode()))
             tally = Tally()
             self.run_step(step, tally)
             means, suspects = tally.reduce(self.mesh.gather)

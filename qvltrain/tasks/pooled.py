@@ -85,7 +85,7 @@ class PooledModule(StepModule):
         seeds = torch.randint(2**62, (len(step.micro_batches),)).tolist()
 
         def run_pass(number: int, tally: Tally | None) -> Tensor:
-            torch.manual_seed(seeds[number])
+            self._seed(seeds[number])
             return self.outputs_of(step.micro_batches[number], tally)
 
         *earlier, last = range(len(step.micro_batches))
