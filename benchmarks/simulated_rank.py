@@ -33,6 +33,7 @@ class SimulatedMesh(Mesh):
 
 
 def simulate(config: qvltrain.Config, gpus: int) -> dict[str, Any]:
+    module, data = qvltrain.SFTModule(config), qvltrain.DataModule(config)
     device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
     per_node, sequence = min(gpus, GPUS_PER_NODE), config.parallel.sequence
     memory = device_bytes(device, 1)
@@ -40,7 +41,6 @@ def simulate(config: qvltrain.Config, gpus: int) -> dict[str, Any]:
     dist.init_process_group("fake", rank=0, world_size=gpus, store=FakeStore())
     mesh = SimulatedMesh(0, gpus, sequence, dist.new_group(list(range(sequence))))
 
-    module, data = qvltrain.SFTModule(config), qvltrain.DataModule(config)
     blueprint = module.blueprint
     layout, _ = plan_layout(config, blueprint, gpus, per_node, 2, memory)
     engine = engine_for(layout, config, blueprint, mesh, device, torch.bfloat16)

@@ -1,4 +1,5 @@
-# A tiny Qwen3-VL learns to find the word for a handwritten digit, with MRL. Hardware: 2 CPU cores. No download.
+# A tiny Qwen3-VL learns to find the word for a handwritten digit, with MRL.
+# Hardware: 2 CPU cores, 1 GiB, under a minute. No download.
 task: embedding
 output_dir: runs/digits-embedding
 demo_dir: runs/digits # the untrained model, the pictures and the JSONL files are written here first

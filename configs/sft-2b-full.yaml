@@ -1,4 +1,4 @@
-# Full tuning of Qwen3-VL-2B's language model. Hardware: one 80 GB GPU, of which it uses 63 GiB.
+# Full tuning of Qwen3-VL-2B's language model. Hardware: one 80 GB GPU, of which it uses 62 GiB.
 task: sft
 output_dir: runs/sft-2b-full
 model:

@@ -1,6 +1,7 @@
 # Qwen3-VL-8B, the whole language model trained on packs of 24,576 tokens with channel losses, under ZeRO-3 and
-# sequence parallelism: the job that failed in ms-swift#7204. Hardware: 2 nodes of 8 GPUs with 80 GB. This layout was
-# run only with a tiny model. Start it with `qvltrain slurm`, or with torchrun on each node (docs/distributed.md).
+# sequence parallelism: the job that failed in ms-swift#7204. Hardware: 2 nodes of 8 GPUs with 80 GB; `qvltrain plan`
+# predicts 74 GiB on each. At this size only one simulated rank has run. Start it with `qvltrain slurm`, or with
+# torchrun on each node (docs/distributed.md).
 task: sft
 output_dir: runs/sft-8b-2x8-zero3
 model:

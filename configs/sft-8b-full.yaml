@@ -1,5 +1,5 @@
 # Full tuning of Qwen3-VL-8B's language model and aligner. Hardware: one node of eight 80 GB GPUs.
-# Not run at this size; `qvltrain plan` predicts 71 GiB on each.
+# Not run at this size; `qvltrain plan` predicts 61 GiB on each.
 task: sft
 output_dir: runs/sft-8b-full
 model:

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -75,9 +74,6 @@ def _prepared(
 ) -> Iterator[tuple[L.Trainer, StepModule, DataModule]]:
     show_log()
     follow_torchrun(config.trainer)
-    # Packs vary in size, which fragments fixed segments. It has no effect once CUDA has started.
-    if "PYTORCH_ALLOC_CONF" not in os.environ:
-        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     task = (module or getattr(qvltrain, MODULES[config.task]))(config)
     data = DataModule(config)
     task.preflight(data, training)

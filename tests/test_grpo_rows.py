@@ -26,6 +26,7 @@ class Zoom(MultiTurnScheduler):
         return False
 
     def step(self, infer_request, response_choice, current_turn):
+        assert (infer_request.tools, infer_request.objects) == (None, {"ref": ["dog"]})
         picture = Image.open(io.BytesIO(base64.b64decode(infer_request.images[0])))
         infer_request.images.append(picture.crop((0, 0, 40, 40)))
         infer_request.messages.append({"role": "user", "content": "<image>"})
@@ -62,6 +63,7 @@ def test_a_solution_is_whole_and_has_its_boxes(tiny_model, tmp_path, style, box)
 def test_plugins_open_the_pictures_of_a_parquet_file_as_in_ms_swift(tiny_model, tmp_path):
     write_picture(tmp_path / "a.png", 96, 64)
     row = chat("<image>", image={"bytes": (tmp_path / "a.png").read_bytes(), "path": "elsewhere.png"})
+    row["objects"] = {"ref": ["dog"]}
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), tmp_path / "rows.parquet")
     (tmp_path / "plugin.py").write_text(PLUGIN)
     grpo = {"plugins": [tmp_path / "plugin.py"], "rewards": ["width"], "multi_turn_scheduler": "zoom", "max_turns": 2}

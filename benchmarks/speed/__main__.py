@@ -21,7 +21,7 @@ from benchmarks.speed.workloads import SWIFT_FLAGS_ABOVE_100_GIB, WORKLOADS
 
 SWIFT_FLAGS = (
     "--check_model false --torch_dtype bfloat16 --attn_impl flash_attn --save_strategy no --report_to none"
-    " --logging_steps 5 --dataloader_num_workers 8 --dataset_num_proc 12 --load_from_cache_file true"
+    " --logging_steps 5 --dataloader_num_workers 8 --dataset_num_proc 4 --load_from_cache_file true"
 )
 POLL_SECONDS = 0.05
 HELD_TO_GIB = 79.2  # On a larger card, our runs get only an H100's memory.
@@ -79,7 +79,7 @@ def time_ours(name: str, work: Path, overrides: list[str], cold: bool) -> dict[s
 
 
 def time_swift(names: list[str], work: Path, python: str, extra_flags: str) -> dict[str, dict[str, Any]]:
-    # One thread, as under torchrun: with more, ms-swift's twelve preprocessing workers crowd each other out.
+    # One thread, as under torchrun.
     environment = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True", "OMP_NUM_THREADS": "1"}
     if importlib.util.find_spec("flash_attn") is None:
         paths = [str(Path(__file__).with_name("flash_attn_adapter")), os.environ.get("PYTHONPATH", "")]

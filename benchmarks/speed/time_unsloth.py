@@ -139,7 +139,7 @@ def main() -> None:
     torch.backends.cuda.enable_cudnn_sdp(False)  # It builds a plan for each new length, which costs more than it saves.
     model, processor = FastVisionModel.from_pretrained(
         str(arguments.model), max_seq_length=MAX_LENGTH, load_in_4bit=False, load_in_16bit=True,
-        use_gradient_checkpointing=False,
+        use_gradient_checkpointing=False, offload_embedding=False,
     )  # fmt: skip
     model = FastVisionModel.get_peft_model(
         model, r=16, lora_alpha=32, lora_dropout=0, finetune_vision_layers=False, use_gradient_checkpointing=False

@@ -96,7 +96,8 @@ def run_memory(config: Config, blueprint: Blueprint, element_size: int, layout: 
     memory = state_memory(blueprint, config.optim, element_size, layout)
     if config.task == "grpo" and config.grpo.beta and blueprint.adapter is None:
         reference = state_memory(blueprint, None, element_size, layout)
-        return StateMemory(*(ours + theirs for ours, theirs in zip(memory, reference)))
+        # The reference runs before the policy's passes, and gathers no more than they do.
+        return memory._replace(resident=memory.resident + reference.resident, host=memory.host + reference.host)
     return memory
 
 

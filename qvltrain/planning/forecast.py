@@ -23,7 +23,7 @@ GIB = 2**30
 CUDA_CONTEXT_BYTES = 0.6 * GIB
 # Of an H100: useful FLOP/s over a whole pass, and a pass's fixed cost in seconds per block.
 PASS_FLOPS, BLOCK_SECONDS = 505e12, 4e-4
-MEMORY_BANDWIDTH, UPDATE_BYTES = 2.7e12, 38
+MEMORY_BANDWIDTH, UPDATE_BYTES = 3.0e12, 34
 # Assumed, in bytes/s per GPU: NVLink, one 400 Gbit/s link for each GPU, and PCIe.
 WITHIN_NODE, ACROSS_NODES, TO_HOST = 300e9, 150e9, 20e9
 # How much of the weights' and gradients' traffic is assumed to hide behind computation.

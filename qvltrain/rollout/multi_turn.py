@@ -14,6 +14,14 @@ class TurnRequest:
     data_dict: dict[str, Any] = field(default_factory=dict)  # the row's columns
     uuid: str = ""  # Rewards get it as `request_id`.
 
+    @property
+    def tools(self) -> Any:
+        return self.data_dict.get("tools")
+
+    @property
+    def objects(self) -> Any:
+        return self.data_dict.get("objects") or {}
+
 
 @dataclass
 class ReplyMessage:

@@ -32,7 +32,7 @@ from qvltrain.parallel.strategy import create_engine, create_mesh
 from qvltrain.tasks.agreement import adopt_trainer, require_same_data
 from qvltrain.tasks.bad_rows import BadRows
 from qvltrain.tasks.kernels import equip
-from qvltrain.tasks.memory import STEPS_SURVEYED, RecomputeChooser, peak_gib
+from qvltrain.tasks.memory import STEPS_SURVEYED, RecomputeChooser, peak_gib, prefer_expandable_segments
 from qvltrain.tasks.schedule import lr_factor
 
 log = logging.getLogger(__name__)
@@ -50,6 +50,7 @@ class StepModule(L.LightningModule):
         self.config = load_config(config, overrides)
         if self.config.task != self.task:
             raise UserError(f"task: {type(self).__name__} trains {self.task}, but the config says {self.config.task}")
+        prefer_expandable_segments()
         ensure_demo(self.config)
         self.automatic_optimization = False
         self.blueprint = Blueprint(self.config.model, self.config.seed, self.needs_head)

@@ -65,6 +65,12 @@ class RecomputeChooser:
         return activation_budget(usable - self.engine.transient_bytes())
 
 
+def prefer_expandable_segments() -> None:
+    """Passes vary in size, which fragments fixed segments past the budget's margin. Call this before CUDA starts."""
+    if "PYTORCH_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+
+
 def peak_gib(device: torch.device) -> float:
     """Allocated device memory at its peak since the last call; on a CPU, the process's peak."""
     if device.type != "cuda":
