@@ -1,8 +1,8 @@
 """Chunked RoPE. A program takes a fixed tile of tokens and heads, so a larger input only means more programs."""
 
-import torch
 import math
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor

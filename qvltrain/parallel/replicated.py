@@ -77,7 +77,8 @@ class ReplicatedEngine(Engine):
                 value.main_grad = flat.grads[place].view(value.shape)  # type: ignore[attr-defined]
                 value.register_post_accumulate_grad_hook(_move_to_main_grad)
             else:
-                materialise(value.requires_grad_(False), next(rooms)[: value.numel()])
+                value.requires_grad_(False)
+                materialise(value, next(rooms)[: value.numel()])
                 fill(value, read, name)
         self.reducer = _Reducer(self.model, flat) if flat is not None and self.mesh.size > 1 else None
 
