@@ -12,6 +12,9 @@ from qvltrain.config.schema import ModelConfig
 from qvltrain.demo.tiny_model import write_model_description
 from qvltrain.model.arithmetic import Arithmetic
 from qvltrain.model.blueprint import Blueprint
+from qvltrain.model.inputs import PassSize
+from qvltrain.model.layers import Recompute
+from qvltrain.parallel.sizing import Layout, run_footprint, run_memory
 from qvltrain.planning.report import make_plan
 from tests import direct
 from tests.support import make_config, read_jsonl
@@ -49,6 +52,33 @@ def test_less_memory_means_more_recomputation_and_a_slower_step(described):
     assert all(one["fits"] and one["peak_gib"] < one["gpu_memory_gib"] for one in plans)
     assert plans[0]["recompute"].startswith("language none")
     assert plans[0]["step_seconds"] < plans[1]["step_seconds"] < plans[2]["step_seconds"]
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "layout", "largest", "measured_gib"),
+    [
+        ("sft-2b-full", "2b", Layout("ddp", 1, 1), PassSize(16384, 31056), 62.4),
+        ("sft-8b-lora", "8b", Layout("ddp", 1, 1), PassSize(8128, 16176), 55.3),
+        ("sft-8b-2x8-zero3", "8b", Layout("fsdp", 16, 16), PassSize(11360, 22714), 67.3),
+    ],
+)
+def test_memory_is_within_a_tenth_above_an_h100s(described, name, size, layout, largest, measured_gib):
+    """The measurements are those of docs/performance.md, none with recomputation."""
+    config = load_config(name, [f"model.path={described / size}"])
+    blueprint = Blueprint(config.model)
+    state, footprint = run_memory(config, blueprint, 2, layout), run_footprint(config, blueprint, 2)
+    activations = footprint.peak(largest, footprint.uniform(Recompute.NONE))
+    assert 1 <= (state.device + activations + state.above(activations)) / 2**30 / measured_gib < 1.1
+
+
+def test_a_reference_model_adds_its_share_of_the_weights(described):
+    plans = [
+        plan("grpo-2b", described / "2b", 4, 80, "parallel.strategy=fsdp", f"grpo.beta={beta}") for beta in (0, 0.04)
+    ]
+    without, with_reference = (one["memory_gib"] for one in plans)
+    added = with_reference.pop("weights and optimiser") - without.pop("weights and optimiser")
+    assert added == pytest.approx(2 * 2_127_532_032 / 4 / 2**30, abs=0.02)
+    assert with_reference == without
 
 
 def test_very_long_rows_are_advised_sequence_parallelism(described):
