@@ -1,6 +1,6 @@
 """Peak GPU memory of embedding training: with and without MRL, over 100 steps, and at 16 and 512 pairs a step.
 
-    python benchmarks/embedding_memory.py --model DIR --data embed.jsonl [key=value ...]
+    python -m benchmarks.embedding_memory --model DIR --data embed.jsonl [key=value ...]
 
 Every run is `qvltrain.fit` of configs/embedding-2b-mrl.yaml, unshuffled, so that runs and epochs see the same steps.
 The exit status is 1 if a bound is missed. On a CPU it runs, but sees only the whole process's peak.

@@ -1,6 +1,6 @@
 """The fixed workloads' inputs: random weights at the published dimensions, and seeded rows with real JPEGs.
 
-    python -m benchmarks.speed.inputs {data,tiny,2b,8b} WORK_DIR --vocab qwen.tiktoken
+    python -m benchmarks.speed.inputs {data,tiny,2b,8b,32b} WORK_DIR --vocab qwen.tiktoken
 
 qwen.tiktoken, Qwen's vocabulary, ships in the `dashscope` wheel. Pictures are crops of scikit-learn's two photographs.
 """
@@ -15,9 +15,8 @@ from typing import Any
 
 from PIL import Image
 
-SPLIT = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
+from qvltrain.data.words import QWEN_PATTERN
+
 TEXT_KEYS = (
     *("hidden_size", "intermediate_size", "num_hidden_layers"),
     *("num_attention_heads", "num_key_value_heads", "tie_word_embeddings"),
@@ -39,7 +38,7 @@ def write_model(size: str, folder: Path, vocab: Path, weights: bool = True) -> N
 
     from qvltrain.demo.tiny_model import write_model_description, write_tiny_model
 
-    tokenizer = TikTokenConverter(vocab_file=str(vocab), pattern=SPLIT).converted()
+    tokenizer = TikTokenConverter(vocab_file=str(vocab), pattern=QWEN_PATTERN).converted()
     tokenizer.normalizer = normalizers.NFC()
     text = dict(zip(TEXT_KEYS, SIZES[size][0]), vocab_size=151936, head_dim=128)
     vision = dict(zip(VISION_KEYS, SIZES[size][1]))

@@ -76,5 +76,5 @@ WORKLOADS = {
         " --max_steps 3 --reward_funcs length7",
     ),
 }  # fmt: skip
-# Without any recomputation ms-swift needs 78.6 GiB on embed-2b, more than an H100 has.
+# Without any recomputation ms-swift needs 78.6 GiB on embed-2b, which leaves an H100 no margin.
 SWIFT_FLAGS_ABOVE_100_GIB = {"embed-2b": NO_RECOMPUTE}

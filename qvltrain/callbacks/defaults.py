@@ -10,13 +10,12 @@ from qvltrain.callbacks.metrics import MetricsLog
 from qvltrain.callbacks.peers import PeerWatch
 from qvltrain.callbacks.progress import RunProgress
 from qvltrain.callbacks.signals import StopSignals
-from qvltrain.config import Config
 from qvltrain.errors import UserError
 
 log = logging.getLogger(__name__)
 
 
-def install_callbacks(trainer: L.Trainer, config: Config) -> None:
+def install_callbacks(trainer: L.Trainer) -> None:
     """Add ours, in place of Lightning's default progress bar and its pickling checkpointer."""
     callbacks: list[L.Callback] = []
     for callback in trainer.callbacks:  # type: ignore[attr-defined]

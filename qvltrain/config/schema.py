@@ -1,4 +1,4 @@
-"""The keys that every task shares. docs/configuration.md describes each."""
+"""The whole config. docs/configuration.md describes its keys, or names the page that does."""
 
 from dataclasses import dataclass
 from typing import Literal

@@ -42,7 +42,6 @@ class Cluster:
 @dataclass
 class Forecast:
     layout: Layout
-    reason: str
     sequence: int
     micro_tokens: int
     recompute: RecomputePlan
@@ -52,7 +51,6 @@ class Forecast:
     host_bytes: float
     tokens: float  # in a step
     passes: float
-    compute_seconds: float
     traffic: dict[str, float]  # bytes that each GPU sends in a step
     traffic_seconds: float
     step_seconds: float
@@ -64,7 +62,7 @@ class Forecast:
 
 def forecast(config: Config, blueprint: Blueprint, job: Job, cluster: Cluster) -> Forecast:
     element = 4 if config.trainer.precision.startswith("32") else 2
-    layout, reason = plan_layout(config, blueprint, cluster.gpus, cluster.per_node, element, cluster.memory_bytes)
+    layout, _ = plan_layout(config, blueprint, cluster.gpus, cluster.per_node, element, cluster.memory_bytes)
     state = run_memory(config, blueprint, element, layout)
     arithmetic, sequence = Arithmetic(blueprint), config.parallel.sequence
     steps = [_passes(step, arithmetic, cluster.gpus // sequence, config.batch.micro_tokens) for step in job.steps]
@@ -100,8 +98,8 @@ def forecast(config: Config, blueprint: Blueprint, job: Job, cluster: Cluster) -
     exposed = max((1 - OVERLAP) * sharding, sharding - compute) + exchanges
     memory = {"weights and optimiser": state.resident, "gathered and in flight": state.transient + surge}
     return Forecast(
-        layout, reason, sequence, config.batch.micro_tokens, plan, largest, activations + surge <= budget,
-        {**memory, "activations": activations}, state.host, tokens, passes, compute + update,
+        layout, sequence, config.batch.micro_tokens, plan, largest, activations + surge <= budget,
+        {**memory, "activations": activations}, state.host, tokens, passes,
         traffic, sharding + exchanges, compute + update + exposed,
     )  # fmt: skip
 

@@ -153,7 +153,7 @@ class StepModule(L.LightningModule):
             trainer.fit_loop.max_epochs = self.config.trainer.max_epochs
 
     def configure_callbacks(self) -> list[L.Callback]:
-        install_callbacks(self.trainer, self.config)
+        install_callbacks(self.trainer)
         return []
 
     def setup(self, stage: str) -> None:
