@@ -10,7 +10,7 @@ from qvltrain.check.survey import Part, Survey
 from qvltrain.data.collate import Collator
 from qvltrain.data.index import BadRow
 from qvltrain.data.plan import Schedule
-from qvltrain.data.steps import StepBuilder
+from qvltrain.data.steps import StepBuilder, schedule_of
 from qvltrain.errors import UserError
 from qvltrain.model.arithmetic import Arithmetic
 from qvltrain.model.blueprint import Blueprint
@@ -99,9 +99,8 @@ def _histogram(title: str, measure: str, things: str, counts: Counter[int]) -> T
 
 
 def _steps(survey: Survey) -> Table:
-    config, index = survey.encoder.config, survey.parts[0].index
-    seed = config.seed if config.data.shuffle else None
-    schedule = Schedule(index.per_row(index.sequences["tokens"]), config.batch, seed, config.data.drop_last)
+    config = survey.encoder.config
+    schedule = schedule_of(survey.parts[0].index, config)
     repeats = config.grpo.num_iterations if config.task == "grpo" else 1
     limit, epochs = config.trainer.max_steps, config.trainer.max_epochs
     assert epochs is not None

@@ -46,7 +46,7 @@ def choose_rows(part: Part, count: int) -> list[int]:
 
 
 def render_row(part: Part, row: int, encoder: RowEncoder) -> str:
-    heading = escape("{}:{}".format(*part.index.place(row)))
+    heading = escape(part.index.file_and_line(row))
     try:
         sequences = part.index.encode(row, encoder)
         objects = part.index.read(row).fields.get("objects")

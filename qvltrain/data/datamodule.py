@@ -11,8 +11,7 @@ from qvltrain.config import ConfigSource, load_config
 from qvltrain.data.collate import Collator
 from qvltrain.data.encoders import RowEncoder, encoder_for
 from qvltrain.data.index import Index, load_indexes
-from qvltrain.data.plan import Schedule
-from qvltrain.data.steps import Step, StepBuilder
+from qvltrain.data.steps import Step, StepBuilder, schedule_of
 from qvltrain.data.template import Template
 from qvltrain.data.worker_signals import leave_signals_to_the_rank
 from qvltrain.data.workers import usable_cores
@@ -56,16 +55,16 @@ class DataModule(L.LightningDataModule):
         sequence_size: int = 1,
         always_pictures: bool = False,
     ) -> None:
-        vision, data = self.encoder.template.architecture.vision, self.config.data
+        vision = self.encoder.template.architecture.vision
         collator = Collator(vision, self.channels, sequence_rank, sequence_size, always_pictures)
 
-        def builder(index: Index, seed: int | None, drop_last: bool) -> StepBuilder:
-            schedule = Schedule(index.per_row(index.sequences["tokens"]), self.config.batch, seed, drop_last)
+        def builder(index: Index, training: bool) -> StepBuilder:
+            schedule = schedule_of(index, self.config, training)
             return StepBuilder(index, schedule, self.encoder, collator, arithmetic, data_rank, data_size)
 
         train, val = self.indexes
-        self.train_steps = builder(train, self.config.seed if data.shuffle else None, data.drop_last)
-        self.val_steps = builder(val, None, False) if len(val) else None
+        self.train_steps = builder(train, training=True)
+        self.val_steps = builder(val, training=False) if len(val) else None
 
     def train_dataloader(self) -> "EpochStream":
         return EpochStream(self._loader(self.train_steps, self.remaining))

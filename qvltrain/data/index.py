@@ -78,6 +78,9 @@ class Index:
     def place(self, row: int) -> tuple[str, int]:
         return self.files[self.rows["file"][row]].name, int(self.rows["line"][row])
 
+    def file_and_line(self, row: int) -> str:
+        return "{}:{}".format(*self.place(row))
+
     def fingerprints(self) -> list[dict]:
         """What each file contributes, whatever its name."""
         file_of_sequence = np.repeat(self.rows["file"], self.rows["sequences"])

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from qvltrain.config import Config
 from qvltrain.data.collate import Collator, MediaError
 from qvltrain.data.encoders import RowEncoder
 from qvltrain.data.index import BadRow, Index
@@ -30,6 +31,12 @@ class Step(Tensors):
     sequences: dict[int, list[TokenSequence]]  # of this rank's rows; of all rows where the task does its own packing
     micro_batches: list[MicroBatch]  # equally many on every rank
     bad_rows: dict[int, BadRow]  # those that this rank could not load; with any, the step must be built again
+
+
+def schedule_of(index: Index, config: Config, training: bool = True) -> Schedule:
+    """Validation takes every row, in order."""
+    seed = config.seed if training and config.data.shuffle else None
+    return Schedule(index.per_row(index.sequences["tokens"]), config.batch, seed, training and config.data.drop_last)
 
 
 class StepBuilder:

@@ -7,7 +7,7 @@ import numpy as np
 from qvltrain.config import Config
 from qvltrain.data.datamodule import DataModule
 from qvltrain.data.ledger import SEQUENCE
-from qvltrain.data.plan import Schedule
+from qvltrain.data.steps import schedule_of
 from qvltrain.errors import UserError
 from qvltrain.model.blueprint import Blueprint
 from qvltrain.tasks.memory import STEPS_SURVEYED
@@ -33,9 +33,8 @@ def survey(config: Config, blueprint: Blueprint) -> Job:
 
 
 def _from_data(config: Config) -> Job:
-    index, data = DataModule(config).indexes[0], config.data
-    seed = config.seed if data.shuffle else None
-    schedule = Schedule(index.per_row(index.sequences["tokens"]), config.batch, seed, data.drop_last)
+    index = DataModule(config).indexes[0]
+    schedule = schedule_of(index, config)
     assert config.trainer.max_epochs is not None
     count = max(1, min(STEPS_SURVEYED, schedule.total_steps(config.trainer.max_steps, config.trainer.max_epochs)))
     steps = [np.concatenate([index.sizes(row) for row in schedule.step(n + 1).rows]) for n in range(count)]

@@ -301,7 +301,7 @@ class StepModule(L.LightningModule):
         return outcome | {"skipped": 1}
 
     def _report_skipped_step(self, number: int, what: str, rows: list[int]) -> None:
-        places = ["{}:{}".format(*self.data.indexes[0].place(row)) for row in rows[:16]]
+        places = [self.data.indexes[0].file_and_line(row) for row in rows[:16]]
         more = f" and {len(rows) - len(places)} more" if len(rows) > len(places) else ""
         message = f"step {number}: the {what} is not finite, so no weight changed. Rows: {', '.join(places)}{more}"
         self.skipped_in_a_row += 1

@@ -10,7 +10,7 @@ from qvltrain.checkpoint.run_folder import RunFolder
 from qvltrain.data.datamodule import DataModule
 from qvltrain.data.index import Index
 from qvltrain.data.pairing import Member, Pairing, has_contrast
-from qvltrain.data.plan import Schedule
+from qvltrain.data.steps import schedule_of
 from qvltrain.errors import UserError
 from qvltrain.losses.ranking import correlations, ranking_metrics
 from qvltrain.losses.retrieval import cosines, infonce, labelled_pair_loss, shortened
@@ -56,8 +56,7 @@ class EmbeddingModule(PooledModule):
         config, bare = self.config, index.rows["sequences"] == 2
         if not config.embedding.in_batch_negatives and bare.all():
             raise UserError("embedding.in_batch_negatives: it is off and no row has a negative: nothing to contrast")
-        seed = config.seed if config.data.shuffle else None
-        schedule = Schedule(index.per_row(index.sequences["tokens"]), config.batch, seed, config.data.drop_last)
+        schedule = schedule_of(index, config)
         assert config.trainer.max_epochs is not None
         for number in range(1, schedule.total_steps(config.trainer.max_steps, config.trainer.max_epochs) + 1):
             step = schedule.step(number)
@@ -65,7 +64,7 @@ class EmbeddingModule(PooledModule):
                 key = "batch.rows" if config.batch.rows else "batch.tokens"
                 raise UserError(
                     f"{key}: step {number} has nothing to contrast, as its only row "
-                    f"({':'.join(map(str, index.place(step.rows[0])))}) has no negative. "
+                    f"({index.file_and_line(step.rows[0])}) has no negative. "
                     f"Raise {key}, or add negative_messages"
                 )
 

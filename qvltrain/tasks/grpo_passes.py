@@ -23,7 +23,7 @@ from qvltrain.model.arithmetic import Arithmetic
 from qvltrain.model.inputs import MicroBatch
 from qvltrain.parallel.mesh import Mesh
 from qvltrain.rollout.trajectory import Trajectory, decode_array, encode_array
-from qvltrain.tasks.grpo_rollouts import Group, place_of
+from qvltrain.tasks.grpo_rollouts import Group
 
 
 class Passes:
@@ -63,7 +63,7 @@ class Passes:
                 try:
                     batch = self.steps.collator([self.sequences[n] for n in pack], [(self.rows[n], n) for n in pack])
                 except MediaError as error:
-                    raise UserError(f"{place_of(self.steps.index, error.row)}: {error}") from None
+                    raise UserError(f"{self.steps.index.file_and_line(error.row)}: {error}") from None
                 self.batches.append(batch.pin_memory() if pin else batch)
 
         self.mesh.together(own)

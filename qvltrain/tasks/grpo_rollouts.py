@@ -110,7 +110,7 @@ class Rollouts:
 
         def read() -> None:
             for row in dict(share):
-                prompts[row] = Prompt.of(row, place_of(index, row), step.sequences[row][0], index.read(row))
+                prompts[row] = Prompt.of(row, index.file_and_line(row), step.sequences[row][0], index.read(row))
 
         self.mesh.together(read)
         seed = [self.config.seed, purpose, step.number]
@@ -130,17 +130,13 @@ class Rollouts:
         if rows and self.mesh.rank == 0 and not self.warned_of_unscored:
             self.warned_of_unscored = True
             message = "grpo.rewards: every reward is None for a completion of %s. Such completions score 0"
-            log.warning(message, place_of(index, rows[0]))
+            log.warning(message, index.file_and_line(rows[0]))
 
     @contextlib.contextmanager
     def _timed(self, name: str) -> Iterator[None]:
         start = time.perf_counter()
         yield
         self.seconds[name] += time.perf_counter() - start  # type: ignore[assignment]
-
-
-def place_of(index: Index, row: int) -> str:
-    return "{}:{}".format(*index.place(row))
 
 
 def replace_flat_groups(groups: list[Group], draw: Callable[[], list[Group]], tries: int) -> tuple[list[Group], int]:
@@ -174,7 +170,7 @@ def records(groups: list[Group], names: list[str], index: Index) -> Iterator[dic
         for trajectory, reward in zip(group.trajectories, group.rewards.tolist()):
             last_reply = max(n for n, message in enumerate(trajectory.messages) if message["role"] == "assistant")
             yield {
-                "row": place_of(index, trajectory.row),
+                "row": index.file_and_line(trajectory.row),
                 "prompt": trajectory.messages[:last_reply],
                 "completion": trajectory.messages[last_reply]["content"],
                 "tokens": trajectory.tokens,

@@ -178,7 +178,7 @@ class PooledModule(StepModule):
             dist.all_reduce(tensor)
 
     def _report_no_contrast(self, step: Step) -> None:
-        places = ", ".join("{}:{}".format(*self.data.indexes[0].place(row)) for row in step.rows[:4])
+        places = ", ".join(self.data.indexes[0].file_and_line(row) for row in step.rows[:4])
         more = f" and {len(step.rows) - 4} more" if len(step.rows) > 4 else ""
         problem = (
             f"step {step.number} has nothing to contrast: each document is a positive of its query ({places}{more})"
