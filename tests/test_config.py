@@ -142,6 +142,29 @@ def test_any_override_loads_or_is_refused_cleanly():
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.stem)
 def test_shipped_configs_load_by_name(path):
     assert load_config(path.stem) == load_config(path)
+    assert not load_config(path).idle_keys()
+
+
+@pytest.mark.parametrize(
+    ("setting", "idle", "in_use"),
+    [
+        ("data.loss_scale=last_round", "task=grpo", "task=sft"),
+        ("optim.vision_lr=0", "model.freeze=[vision]", "model.freeze=[aligner]"),
+        ("optim.aligner_lr=1e-6", "model.freeze=[aligner]", "model.freeze=[vision]"),
+        ("optim.betas=[0.8,0.9]", "optim.name=sgd", "optim.name=adamw"),
+        ("optim.eps=1e-6", "optim.name=sgd", "optim.name=adamw"),
+        ("optim.min_lr_ratio=0.1", "optim.schedule=constant", "optim.schedule=linear"),
+        ("trainer.val_check_interval=5", "data.val=[]", "data.val_ratio=0.1"),
+        ("checkpoint.mode=max", "checkpoint.monitor=null", "checkpoint.monitor=val/loss"),
+        ("validation.max_new_tokens=4", "validation.generate=false", "validation.generate=true"),
+    ],
+)
+def test_a_key_that_another_leaves_idle_is_named(setting, idle, in_use):
+    least = {"model": {"path": "model"}, "data": {"train": ["rows.jsonl"]}}
+    (remark,) = load_config(least, [setting, idle]).idle_keys()
+    assert remark.startswith(f"{setting.partition('=')[0]} has no effect")
+    assert not load_config(least, [setting, in_use]).idle_keys()
+    assert not load_config(least, [idle]).idle_keys()
 
 
 def test_every_key_is_documented():

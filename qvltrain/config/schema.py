@@ -1,6 +1,7 @@
 """The whole config. docs/configuration.md describes its keys, or names the page that does."""
 
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Literal
 
 from qvltrain.config.data import DataConfig
@@ -81,7 +82,7 @@ class TrainerConfig:
     accelerator: Literal["auto", "cpu", "gpu", "cuda"] = "auto"
     devices: int | list[int] | Literal["auto"] = option("auto", at_least=-1)
     num_nodes: int = option(1, at_least=1)
-    precision: Literal["auto", "32-true", "32", "bf16-mixed", "bf16-true", "bf16", "16-mixed", "16"] = "auto"
+    precision: Literal["auto", "32-true", "32", "bf16-mixed", "bf16-true", "bf16", "16-mixed", "16-true", "16"] = "auto"
     log_every_n_steps: int = option(1, at_least=1)
     val_check_interval: int | None = option(None, at_least=1)
     logger: list[Literal["tensorboard", "csv", "wandb", "mlflow", "comet"]] = option([])
@@ -141,3 +142,23 @@ class Config:
     embedding: EmbeddingConfig = option(EmbeddingConfig())
     reranker: RerankerConfig = option(RerankerConfig())
     grpo: GRPOConfig = option(GRPOConfig())
+
+    def idle_keys(self) -> list[str]:
+        """Keys outside `grpo` that are set to no effect. They are not refused, as one override can leave them so."""
+        optim, frozen = self.optim, self.model.freeze
+        conditions = {
+            "data.loss_scale": (self.task != "sft", f"as task is {self.task}"),
+            "optim.vision_lr": ("vision" in frozen, "as model.freeze holds vision"),
+            "optim.aligner_lr": ("aligner" in frozen, "as model.freeze holds aligner"),
+            "optim.betas": (optim.name == "sgd", "as optim.name is sgd"),
+            "optim.eps": (optim.name == "sgd", "as optim.name is sgd"),
+            "optim.min_lr_ratio": (optim.schedule == "constant", "as optim.schedule is constant"),
+            "trainer.val_check_interval": (not (self.data.val or self.data.val_ratio), "as there is no data.val"),
+            "checkpoint.mode": (self.checkpoint.monitor is None, "as there is no checkpoint.monitor"),
+            "validation.max_new_tokens": (not self.validation.generate, "as validation.generate is false"),
+        }
+        return [
+            f"{key} has no effect, {reason}"
+            for key, (idle, reason) in conditions.items()
+            if idle and attrgetter(key)(self) != attrgetter(key)(Config())
+        ]

@@ -34,9 +34,8 @@ def adopt_trainer(trainer: L.Trainer, config: Config) -> None:
         if settings.max_steps == settings.max_epochs == -1:
             raise UserError("trainer.max_steps: the schedule needs an end; set it or trainer.max_epochs")
     settings.precision = "16-mixed" if trainer.precision == "16-true" else trainer.precision  # type: ignore[assignment]
-    for part in config.model.freeze if trainer.is_global_zero else ():
-        if getattr(config.optim, f"{part}_lr", None) is not None:
-            log.warning("optim.%s_lr has no effect, as model.freeze holds %s", part, part)
+    for remark in config.idle_keys() if trainer.is_global_zero else ():
+        log.warning("%s", remark)
 
 
 def _data_settings(config: Config) -> dict[str, object]:
