@@ -1,4 +1,4 @@
-"""The `grpo` section. Keys that ms-swift also has keep its names and defaults."""
+"""The `grpo` section. docs/grpo.md describes each key."""
 
 from dataclasses import dataclass
 from typing import Literal
