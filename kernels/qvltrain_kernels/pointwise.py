@@ -1,6 +1,6 @@
 """Norms and GELU, in three interchangeable forms: plain, compiled and Liger's.
 
-Only these small functions are compiled. They hold no module and no collective, so they work unchanged under every
+Only small functions like these are compiled. They hold no module and no collective, so they work unchanged under every
 sharding engine, and one graph serves every layer and every token count.
 """
 

@@ -63,7 +63,7 @@ class Linear(nn.Module):
 
     @property
     def adapter_is_fused(self) -> bool:
-        """With dropout each adapter draws its own mask, so it cannot share the fused read of the input."""
+        """Under dropout each adapter draws its own mask, and under FP8 the fused product reads a cast input."""
         return not (self.training and (self.lora_dropout > 0 or self.float8))
 
     def projection(self) -> Projection:
