@@ -141,9 +141,9 @@ def test_a_coroutine_that_blocks_does_not_hold_up_the_next():
         release.wait(600)
 
     with pytest.raises(UserError, match="did not return"):
-        user_code.call(blocks)
+        user_code.start(blocks)()
     user_code.timeout = 60
-    assert user_code.call(lambda: asyncio.sleep(0, "free")) == "free"
+    assert user_code.start(lambda: asyncio.sleep(0, "free"))() == "free"
     release.set()
     user_code.close()
 

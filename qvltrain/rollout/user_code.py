@@ -39,9 +39,6 @@ class UserCode:
         self.timeout = timeout
         self.loop: asyncio.AbstractEventLoop | None = None
 
-    def call(self, function: Callable[[], Any]) -> Any:
-        return self.start(function)()
-
     def start(self, function: Callable[[], Any]) -> Callable[[], Any]:
         """Call a function. An asynchronous one runs on until the returned callable is asked for its result.
 
