@@ -143,6 +143,7 @@ MAPPINGS = [
     (f"{SFT} --gradient_checkpointing false --vit_gradient_checkpointing true", "model.recompute", "auto"),
     (f"{SFT} --dataset 'a.jsonl#10' b#20", "data.train", ["a.jsonl#10", "b#20"]),
     (f"{SFT} --split_dataset_ratio 0.1", "data.val_ratio", 0.1),
+    (f"{SFT} --val_dataset v w", "data.val", ["v", "w"]),
     (f"{SFT} --max_length=99", "data.max_length", 99),
     (f"{SFT} --truncation-strategy right", "data.truncation", "right"),
     (f"{SFT} --strict true", "data.on_bad_row", "error"),
@@ -232,6 +233,22 @@ def test_each_combined_setting_reaches_its_key(convert):
         assert re.search(rf"(?m)^ *\w+:.* # .*{written}\b", job.text), script
         tried.add(written.removeprefix("--").removeprefix("no_").replace("-", "_"))
     assert tried >= set(flags.by_name(flags.DERIVED))
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("--val_dataset v --eval_strategy no", "--eval_strategy no"),
+        ("--val_dataset v --save_strategy no", "--save_strategy no"),
+        ("--split_dataset_ratio 0.1 --evaluation_strategy no", "--evaluation_strategy no"),
+        ("--split_dataset_ratio 0.1 --streaming true", "--streaming"),
+    ],
+)
+def test_a_job_that_ms_swift_would_not_validate_holds_out_no_rows(convert, options, cause):
+    job = convert(f"{SFT} {options} --eval_steps 9")
+    assert (job["data.val"], job["data.val_ratio"], job["trainer.val_check_interval"]) == ([], 0, None)
+    assert cause in job.notes("Check")
+    assert options.split()[0] in job.notes("Unneeded")
 
 
 JOB_OF_KIND = {

@@ -71,9 +71,7 @@ def map_data(draft: Draft, task: str) -> None:
         if any(entry.lower().startswith("ms::") for entry in job.get(name, texts, [])):
             draft.refuse(name, "ModelScope is not read; download the data, or name its Hugging Face id")
     _note_hub_ids(draft)
-    evaluates = job.get("eval_strategy", default=job.get("save_strategy")) != "no"
-    if evaluates and "val_dataset" not in job.given:
-        draft.copy("split_dataset_ratio", "data.val_ratio", number)
+    _map_validation_rows(draft)
     draft.copy("max_length", "data.max_length", count, MODEL_CONTEXT)
     cuts = {"delete": "none", "left": "left", "right": "right"}
     truncation = draft.choose("truncation_strategy", cuts, "left" if task == "grpo" else "delete")
@@ -92,6 +90,20 @@ def map_data(draft: Draft, task: str) -> None:
     elif system is not None:
         draft.set("data.system", system.replace("\\n", "\n"), "system")
     _map_media(draft, task)
+
+
+def _map_validation_rows(draft: Draft) -> None:
+    job = draft.job
+    strategy = "eval_strategy" if "eval_strategy" in job.given else "save_strategy"
+    if job.get(strategy) == "no":
+        if "val_dataset" in job.given or job.get("split_dataset_ratio", number):
+            job.remarks.append(f"With {job.show(strategy)}, ms-swift never validates; nor does this config.")
+    elif "val_dataset" in job.given:
+        draft.copy("val_dataset", "data.val", texts)
+    elif job.get("split_dataset_ratio", number) and job.get("streaming", boolean):
+        job.remarks.append("With --streaming, ms-swift holds out no rows for validation; nor does this config.")
+    else:
+        draft.copy("split_dataset_ratio", "data.val_ratio", number)
 
 
 def _note_hub_ids(draft: Draft) -> None:
@@ -251,7 +263,7 @@ def map_records(draft: Draft, task: str) -> None:
         weights_only = job.get("save_only_model", boolean)
         draft.set("checkpoint.optimizer", not weights_only, "save_only_model", "The run cannot resume." * weights_only)
 
-    if "val_dataset" in job.given or draft.values.get("data.val_ratio"):
+    if draft.values.get("data.val") or draft.values.get("data.val_ratio"):
         if job.get("eval_strategy", default=job.get("save_strategy", default="steps")) == "steps":
             draft.set("trainer.val_check_interval", interval("eval_steps", every), "eval_strategy eval_steps")
         else:
