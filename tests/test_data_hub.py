@@ -9,6 +9,7 @@ import urllib.parse
 import pytest
 from huggingface_hub import constants
 
+from qvltrain.errors import UserError
 from tests.media_files import index_of
 from tests.support import chat, write_picture, write_rows
 
@@ -77,3 +78,14 @@ def test_the_metadata_of_an_image_folder_names_its_pictures(tiny_model, served):
     write_rows(served / "train" / "metadata.jsonl", rows)
     for source in ("me/pets", served):
         assert index_of(tiny_model, source).sequences["patches"].tolist() == [6 * 4, 0]
+
+
+def test_a_picture_is_sought_beside_its_file_and_then_at_the_top_of_the_data_set(tiny_model, served):
+    write_picture(served / "train" / "cat.png", 96, 64)
+    write_picture(served / "cat.png", 64, 64)
+    write_picture(served / "dog.png", 128, 64)
+    write_rows(served / "train" / "rows.jsonl", [chat("q", "a", image=name) for name in ("cat.png", "dog.png")])
+    for source in ("me/pets", served):
+        assert index_of(tiny_model, source).sequences["patches"].tolist() == [6 * 4, 8 * 4]
+    with pytest.raises(UserError, match=r"rows.jsonl:2: picture dog.png: no such file"):
+        index_of(tiny_model, served / "train" / "rows.jsonl")

@@ -29,7 +29,7 @@ class Conversation:
     images: list[Any] = field(default_factory=list)
     videos: list[Any] = field(default_factory=list)
     channel: str | None = None
-    folder: Path = Path()
+    folders: tuple[Path, ...] = ()  # the row's own places for relative media paths
     tools: str = ""  # what they add to the system prompt
     objects: Objects = Objects()
     options: dict[str, Any] = field(default_factory=dict)  # the row's chat_template_kwargs
@@ -63,7 +63,7 @@ def parse_conversation(row: Row) -> Conversation:
         images=images or own_images or _take_inline_pictures(messages),
         videos=videos or own_videos,
         channel=None if channel is None else as_text(channel, "channel").strip() or None,
-        folder=row.folder,
+        folders=(row.folder, row.top) if row.top else (row.folder,),
         tools=describe_tools(fields.get("tools")),
         objects=parse_objects(fields.get("objects")),
         options=row_options(fields.get("chat_template_kwargs")),

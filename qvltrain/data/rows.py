@@ -22,6 +22,7 @@ VIDEO_SUFFIXES = ("mp4", "webm", "mkv", "mov", "avi")
 class Row:
     fields: dict[str, Any]
     folder: Path  # of its file, for relative picture paths
+    top: Path | None = None  # of its data set, where that was named as a folder or on the hub
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class RowFile:
     renames: Mapping[str, str] = field(default_factory=dict)
     # Only UTF-8 JSONL is read in place. Any other file is converted once, to lines of a line number, a tab and JSON.
     converted: Path | None = None
-    describes_media: bool = False  # It is the metadata file of a folder of pictures or clips.
+    top: Path | None = None  # the folder or hub data set in which it was found
 
     @classmethod
     def open(cls, name: str, path: Path, renames: Mapping[str, str], cache: Path) -> "RowFile":
@@ -45,7 +46,7 @@ class RowFile:
 
     def stamp(self) -> list[Any]:
         """Changes when the file does."""
-        return [str(self.path), file_stamp(self.path), self.describes_media]
+        return [str(self.path), file_stamp(self.path), self.top and str(self.top)]
 
     def convert(self) -> None:
         if self.converted is None or self.converted.exists():
@@ -90,11 +91,13 @@ class RowFile:
         if not isinstance(fields, dict):
             raise RowError(f"expected a JSON object, got {brief(fields)}")
         fields = standard_fields(fields, self.renames)
-        return Row(_with_named_media(fields, self.path.parent) if self.describes_media else fields, self.path.parent)
+        if self.top is not None and self.path.stem == "metadata":
+            fields = _with_named_media(fields, self.path.parent)
+        return Row(fields, self.path.parent, self.top)
 
 
 def _with_named_media(fields: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """As Hugging Face's `datasets` reads such a folder: `file_name` is the row's picture or clip."""
+    """As Hugging Face's `datasets` reads a folder's metadata file: `file_name` is the row's picture or clip."""
     if any(fields.get(name) for name in IMAGES + VIDEOS):
         return fields
     names = [str(name).replace("\\", "/") for name in as_list(fields.get("file_name") or fields.get("file_names"))]

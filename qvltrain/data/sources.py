@@ -92,9 +92,7 @@ def _open_entry(text: str, config: DataConfig, splits: list[str]) -> Entry:
     if not found:
         raise UserError(f"{name}: no such file")
     files = [RowFile.open(shown, path, config.columns, cache_folder(config)) for shown, path in found]
-    if folder is not None:
-        files = [replace(file, describes_media=file.path.stem == "metadata") for file in files]
-    return Entry(text, files, int(sample) if sample else None)
+    return Entry(text, [replace(file, top=folder) for file in files], int(sample) if sample else None)
 
 
 def _open_folder(name: str, on_hub: bool) -> tuple[Path, Callable[[list[str]], object]]:

@@ -159,7 +159,7 @@ class Template:
             kind = "pictures" if conversation.images else "video"
             raise RowError(f"the row has {kind}, but model.path is a text-only model")
         config, unit, options = self.config, self.token_side, conversation.options
-        locator = Locator([*self._roots, conversation.folder.absolute()], self._downloads)
+        locator = Locator([*self._roots, *map(Path.absolute, conversation.folders)], self._downloads)
         budget = unit, config.image_min_tokens, config.image_max_tokens
         pictures = [open_picture(item, locator, *budget, options | media_options(item)) for item in conversation.images]
         clips = [open_clip(item, locator, unit, config, options | media_options(item)) for item in conversation.videos]

@@ -166,8 +166,8 @@ class Episode:
     def _located(self, image: Any) -> Any:
         """A path that the scheduler can open from the working folder."""
         if isinstance(image, str) and len(image) <= LONGEST_PATH:
-            for folder in (".", self.template.config.media_root or ".", self.prompt.conversation.folder):
-                if os.path.isfile(path := Path(folder).expanduser() / image):
+            for folder in (Path(), Path(self.template.config.media_root or "."), *self.prompt.conversation.folders):
+                if os.path.isfile(path := folder.expanduser() / image):
                     return str(path)
         return image
 
@@ -216,8 +216,8 @@ class Episode:
 
     def _conversation(self, messages: list[dict], images: list, videos: list) -> Conversation:
         original = self.prompt.conversation
-        new = parse_conversation(Row({"messages": messages, "images": images, "videos": videos}, original.folder))
-        return dataclasses.replace(new, tools=original.tools, options=original.options)
+        new = parse_conversation(Row({"messages": messages, "images": images, "videos": videos}, Path()))
+        return dataclasses.replace(new, folders=original.folders, tools=original.tools, options=original.options)
 
 
 def _tokens(ids: Any, weights: Any, log_probs: Any) -> TokenSequence:
