@@ -16,10 +16,10 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import qvltrain
 from qvltrain.losses.tally import Tally
-from qvltrain.model.footprint import Footprint
 from qvltrain.parallel.layout import device_bytes, engine_for, plan_layout
 from qvltrain.parallel.mesh import Mesh
 from qvltrain.parallel.precision import LossScale
+from qvltrain.parallel.sizing import run_footprint
 from qvltrain.planning.report import GPUS_PER_NODE, make_plan
 from qvltrain.tasks.kernels import equip
 from qvltrain.tasks.memory import RecomputeChooser, peak_gib
@@ -50,7 +50,7 @@ def simulate(config: qvltrain.Config, gpus: int) -> dict[str, Any]:
     module.engine, module.mesh, module.data, module.loss_scale = engine, mesh, data, LossScale(False)
     module.check_data(data)
     module.setup_task(training=True)
-    module.recompute = RecomputeChooser(config.model.recompute, Footprint(blueprint, 2, True, sequence), engine)
+    module.recompute = RecomputeChooser(config.model.recompute, run_footprint(config, blueprint, 2), engine)
     module.recompute.start(size for number in range(STEPS) for size in data.train_steps.pass_sizes(number + 1))
     peak_gib(device)
     for number in range(STEPS):

@@ -8,8 +8,6 @@ from qvltrain.check.survey import Survey
 from qvltrain.data.columns import folded
 from qvltrain.errors import RowError, UserError, suggestion
 
-ROWS_SEARCHED = 2000
-
 
 def setting_warnings(survey: Survey) -> list[str]:
     return [*_idle_renames(survey), *_reward_faults(survey)]
@@ -20,7 +18,7 @@ def _idle_renames(survey: Survey) -> Iterator[str]:
     seen: set[str] = set()
     for index in (part.index for part in survey.parts if missing):
         files = [dataclasses.replace(file, renames={}) for file in index.files]
-        for file, offset in index.rows[["file", "offset"]][:: len(index) // ROWS_SEARCHED + 1].tolist():
+        for file, offset in index.rows[["file", "offset"]][list(index.searched_rows())].tolist():
             # It may be the renames that make a row readable.
             with contextlib.suppress(RowError):
                 seen.update(map(folded, files[file].read(offset).fields))

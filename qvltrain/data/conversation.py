@@ -73,10 +73,11 @@ def parse_conversation(row: Row) -> Conversation:
 
 def listed_response(fields: dict[str, Any]) -> list[Any] | None:
     """A response column that holds a list, such as several accepted answers or a box. A conversation has the first."""
-    given = [value for name in columns.RESPONSE if (value := fields.get(name)) not in (None, [])]
-    if any(map(fields.get, columns.MESSAGES)) or not given or (len(given) > 1 and fields.get("response") is None):
-        return None
-    return given[0] if isinstance(given[0], list) and not _is_chat(given[0]) else None
+    try:
+        response = None if any(map(fields.get, columns.MESSAGES)) else _only(fields, columns.RESPONSE)
+    except RowError:
+        return None  # Aliases compete, so the conversation has no answer either.
+    return response if isinstance(response, list) and not _is_chat(response) else None
 
 
 def _only(fields: dict[str, Any], names: Sequence[str]) -> Any:

@@ -29,6 +29,7 @@ ROW = np.dtype([("file", "i4"), ("offset", "i8"), ("line", "i8"), ("channel", "i
 # These change nothing in a row: they choose rows, or say how to work.
 SELECTING_KEYS = ("val_ratio", "mix", "mix_until", "sample_seed", "shuffle")
 WORKING_KEYS = ("train", "val", "drop_last", "on_bad_row", "workers", "cache_dir")
+ROWS_SEARCHED = 2000
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,10 @@ class Index:
     def per_row(self, values: np.ndarray) -> np.ndarray:
         """Sum a value per sequence over each row."""
         return np.add.reduceat(values, self.starts[:-1]) if len(self) else values
+
+    def searched_rows(self) -> range:
+        """Rows spread over the data, among which a column must turn up to count as present."""
+        return range(0, len(self), len(self) // ROWS_SEARCHED + 1)
 
     def read(self, row: int) -> Row:
         return self._stored(row) if self.completed is None else self.completed(self._stored(row))

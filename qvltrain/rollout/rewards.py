@@ -13,9 +13,6 @@ from qvltrain.data.locate import decoded
 from qvltrain.data.values import as_list
 from qvltrain.rollout.user_code import TookTooLong, UserCode, UserCodeError
 
-# The attribute that marks a plugin's reward in a run with a scheduler.
-MULTI_TURN = "_qvltrain_multi_turn"
-
 
 @dataclass
 class Sample:
@@ -35,6 +32,7 @@ class Reward:
     function: Callable[..., Any]
     from_plugin: bool = False  # Then it expects what ms-swift would pass.
     columns: Sequence[str] = ()  # of all the data; the rows of one call may have fewer
+    multi_turn: bool = False  # It is a class, as ms-swift's rewards are, in a run with a scheduler.
 
     def __call__(self, samples: Sequence[Sample], trainer_state: object) -> Any:
         """Each column is a list, with None for rows that lack it."""
@@ -46,7 +44,7 @@ class Reward:
             columns["trainer_state"] = trainer_state
         if self.from_plugin and "images" in columns:
             columns["images"] = list(map(_swift_images, samples))
-        if "trajectory_inputs" in named or (takes_all and self.from_plugin and hasattr(self.function, MULTI_TURN)):
+        if "trajectory_inputs" in named or (takes_all and self.from_plugin and self.multi_turn):
             # ms-swift lists the parts into which a conversation was split; here each is scored whole.
             columns["trajectory_inputs"] = {sample.columns.get("request_id"): [sample.columns] for sample in samples}
         return self.function([sample.text for sample in samples], **columns)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from qvltrain.errors import UserError
 from qvltrain.swift.draft import Draft
+from qvltrain.swift.job import Job
 from qvltrain.swift.script import read_text
 from qvltrain.swift.values import boolean, count, integer, mapping, number, texts
 
@@ -92,9 +93,14 @@ def map_data(draft: Draft, task: str) -> None:
     _map_media(draft, task)
 
 
+def _eval_strategy_flag(job: Job) -> str:
+    """Unless told otherwise, ms-swift validates when it saves."""
+    return "eval_strategy" if "eval_strategy" in job.given else "save_strategy"
+
+
 def _map_validation_rows(draft: Draft) -> None:
     job = draft.job
-    strategy = "eval_strategy" if "eval_strategy" in job.given else "save_strategy"
+    strategy = _eval_strategy_flag(job)
     if job.get(strategy) == "no":
         if "val_dataset" in job.given or job.get("split_dataset_ratio", number):
             job.remarks.append(f"With {job.show(strategy)}, ms-swift never validates; nor does this config.")
@@ -264,7 +270,7 @@ def map_records(draft: Draft, task: str) -> None:
         draft.set("checkpoint.optimizer", not weights_only, "save_only_model", "The run cannot resume." * weights_only)
 
     if draft.values.get("data.val") or draft.values.get("data.val_ratio"):
-        if job.get("eval_strategy", default=job.get("save_strategy", default="steps")) == "steps":
+        if job.get(_eval_strategy_flag(job), default="steps") == "steps":
             draft.set("trainer.val_check_interval", interval("eval_steps", every), "eval_strategy eval_steps")
         else:
             draft.set("trainer.val_check_interval", None, "eval_strategy", "Validation runs after each epoch.")

@@ -15,7 +15,6 @@ from typing import Any
 from qvltrain.config import Config
 from qvltrain.errors import UserError
 from qvltrain.rollout.multi_turn import MultiTurnScheduler, Reply, TurnRequest
-from qvltrain.rollout.rewards import MULTI_TURN
 from qvltrain.rollout.rewards_builtin import builtin_rewards
 from qvltrain.rollout.user_code import describe
 
@@ -163,10 +162,7 @@ def construct_reward(kind: type, config: Config, tokenizer: Callable[[], Any]) -
     given = {name: value for name, value in vars(args).items() if name in wanted}
     if any(p.kind is p.VAR_KEYWORD or (p.name == "args" and p.kind is not p.VAR_POSITIONAL) for p in wanted.values()):
         given["args"] = args
-    reward = kind(**given, **({"tokenizer": tokenizer()} if "tokenizer" in wanted else {}))
-    if config.grpo.multi_turn_scheduler is not None and hasattr(reward, "__dict__"):
-        vars(reward)[MULTI_TURN] = True
-    return reward
+    return kind(**given, **({"tokenizer": tokenizer()} if "tokenizer" in wanted else {}))
 
 
 def _forget_registering_modules() -> None:

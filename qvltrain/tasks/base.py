@@ -23,11 +23,11 @@ from qvltrain.errors import RunFault, UserError
 from qvltrain.losses.tally import Tally
 from qvltrain.model.arithmetic import Arithmetic, peak_flops
 from qvltrain.model.blueprint import Blueprint
-from qvltrain.model.footprint import Footprint
 from qvltrain.model.inputs import MicroBatch, PassSize
 from qvltrain.model.network import Head
 from qvltrain.parallel.engine import Engine
 from qvltrain.parallel.precision import LossScale, StepPrecision
+from qvltrain.parallel.sizing import run_footprint
 from qvltrain.parallel.strategy import create_engine, create_mesh
 from qvltrain.tasks.agreement import adopt_trainer, require_same_data
 from qvltrain.tasks.bad_rows import BadRows
@@ -43,7 +43,6 @@ class StepModule(L.LightningModule):
 
     task: str
     needs_head = True  # the output matrix
-    uses_logits = True  # over the whole vocabulary
 
     def __init__(self, config: ConfigSource, overrides: Sequence[str] = ()) -> None:
         super().__init__()
@@ -209,7 +208,7 @@ class StepModule(L.LightningModule):
         trainer.should_stop = not self.data.remaining
         self.mesh.on_first(self.run_folder.describe)
         self.announce("Data: %d rows, %d steps", len(self.data.indexes[0]), self.total_steps)
-        footprint = Footprint(self.blueprint, self.engine.dtype.itemsize, self.uses_logits, self.mesh.sequence_size)
+        footprint = run_footprint(self.config, self.blueprint, self.engine.dtype.itemsize)
         self.recompute = RecomputeChooser(self.config.model.recompute, footprint, self.engine)
         self.recompute.start(self.pass_sizes())
         self.peak_flops = peak_flops(self.engine.device, self.engine.dtype) * self.mesh.size

@@ -21,8 +21,6 @@ from qvltrain.rollout.rewards_builtin import builtin_rewards
 from qvltrain.rollout.user_code import describe
 from qvltrain.swift.plugins import Plugins, construct_reward
 
-# A column that a reward needs must turn up among this many rows, spread over the data.
-ROWS_SEARCHED = 2000
 SCHEDULER_KEY = "grpo.multi_turn_scheduler"
 
 
@@ -47,7 +45,7 @@ class Lookup:
             if column not in given
         }
         seen: set[str] = set()
-        for row in map(index.read, range(0, len(index), len(index) // ROWS_SEARCHED + 1)):
+        for row in map(index.read, index.searched_rows()):
             if seen >= missing.keys():
                 return
             seen |= {name for name, value in reward_columns(row, split_answer(row)[1]).items() if value is not None}
@@ -81,11 +79,12 @@ class Lookup:
         short = [name.rpartition(":")[2] for name in names]
         rewards = []
         for number, (name, found) in enumerate(zip(names, self.found)):
+            multi_turn = inspect.isclass(found) and self.scheduler_class is not None
             if inspect.isclass(found):
                 tokenizer = functools.partial(_load_tokenizer, tokenizer_folder)
                 found = _construct("grpo.rewards", name, construct_reward, found, self.config, tokenizer)
             label = short[number] + (f"#{number + 1}" if short.count(short[number]) > 1 else "")
-            rewards.append(Reward(label, found, from_plugin=name in self.plugins.rewards, columns=columns))
+            rewards.append(Reward(label, found, name in self.plugins.rewards, columns, multi_turn))
         return rewards
 
     def scheduler(self, tokenizer_folder: Path) -> MultiTurnScheduler | None:

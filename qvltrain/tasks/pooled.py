@@ -40,7 +40,6 @@ class PooledModule(StepModule):
     its gradient, and those passes run again to carry it into the weights. A step of one pass repeats nothing.
     """
 
-    uses_logits = False
     # Each pair's share of the loss is 1 over the number of pairs, unless the loss is a sum.
     sums_pairs = False
 
