@@ -31,9 +31,9 @@ def with_transformers(folder: Path, rows: list[dict], dtype: torch.dtype) -> dic
     return {"logits": logits, "losses": losses.detach()} | {name: p.grad for name, p in model.named_parameters()}
 
 
-def with_qvltrain(folder: Path, rows: list[dict], compiled: bool) -> dict[str, Tensor]:
+def with_qvltrain(folder: Path, rows: list[dict], compile: bool | str) -> dict[str, Tensor]:
     gc.collect()
-    engine = direct.build_engine(folder, DEVICE, torch.bfloat16, compile=compiled)
+    engine = direct.build_engine(folder, DEVICE, torch.bfloat16, compile=compile)
     batch = direct.pack(engine, direct.sequences_of(folder, rows))
     logits = direct.logits(engine, batch)
     losses = torch.nn.functional.cross_entropy(
@@ -55,13 +55,13 @@ def main() -> None:
         name: error(x, exact[name]) for name, x in with_transformers(arguments.model, rows, torch.bfloat16).items()
     }
     worst = 0.0
-    for compiled in (True, False) if DEVICE == "cuda" else (False,):
-        ours = {name: error(x, exact[name]) for name, x in with_qvltrain(arguments.model, rows, compiled).items()}
+    for compile in ("auto", True, False) if DEVICE == "cuda" else (False,):
+        ours = {name: error(x, exact[name]) for name, x in with_qvltrain(arguments.model, rows, compile).items()}
         ratios = {name: ours[name] / theirs[name] for name in ours}
         gradients = sorted((ratio, name) for name, ratio in ratios.items() if name not in ("logits", "losses"))
         summary = {name: [ours[name], theirs[name]] for name in ("logits", "losses")}
         summary |= {"median gradient ratio": gradients[len(gradients) // 2][0], "worst gradient ratios": gradients[-3:]}
-        print(json.dumps({"compiled": compiled, **summary}))
+        print(json.dumps({"model.compile": compile, **summary}))
         worst = max(worst, *ratios.values())
     raise SystemExit(worst > LIMIT)
 

@@ -1,9 +1,10 @@
 """The peak memory of one real rank of a simulated job, beside what `qvltrain plan` predicts.
 
-    python -m benchmarks.simulated_rank --config CONFIG --gpus 16 [key=value ...]
+    python -m benchmarks.simulated_rank --config CONFIG --gpus 16 [--slice 1] [key=value ...]
 
 The other ranks are PyTorch's fake process group: buffers have their true sizes, but no data moves, so the loss and the
-speed mean nothing. The model folder needs no weights.
+speed mean nothing. The model folder needs no weights. Under sequence parallelism the ranks differ by their slice of
+the tokens, as only one that holds labels computes logits.
 """
 
 import argparse
@@ -32,7 +33,7 @@ class SimulatedMesh(Mesh):
         return [value] * self.size
 
 
-def simulate(config: qvltrain.Config, gpus: int) -> dict[str, Any]:
+def simulate(config: qvltrain.Config, gpus: int, token_slice: int) -> dict[str, Any]:
     module, data = qvltrain.SFTModule(config), qvltrain.DataModule(config)
     device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
     per_node, sequence = min(gpus, GPUS_PER_NODE), config.parallel.sequence
@@ -46,7 +47,7 @@ def simulate(config: qvltrain.Config, gpus: int) -> dict[str, Any]:
     engine = engine_for(layout, config, blueprint, mesh, device, torch.bfloat16)
     engine.setup(blueprint, lambda name, start, stop: torch.zeros(1, device=device).expand(stop - start), config.optim)
     equip(engine, config.model)
-    data.plan_steps(module.arithmetic, 0, mesh.data_size, 0, sequence, engine.sharded)
+    data.plan_steps(module.arithmetic, 0, mesh.data_size, token_slice, sequence, engine.sharded)
     module.engine, module.mesh, module.data, module.loss_scale = engine, mesh, data, LossScale(False)
     module.check_data(data)
     module.setup_task(training=True)
@@ -59,16 +60,16 @@ def simulate(config: qvltrain.Config, gpus: int) -> dict[str, Any]:
     dist.destroy_process_group()
     measured = {"measured_gib": round(peak_gib(device), 2), "recompute": str(module.recompute.plan)}
     shown = ("layout", "peak_gib", "memory_gib", "recompute", "largest_pass")
-    return {"simulated_gpus": gpus, **measured, "plan": {key: predicted[key] for key in shown}}
+    return {"simulated_gpus": gpus, "slice": token_slice, **measured, "plan": {key: predicted[key] for key in shown}}
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--config", required=True)
     parser.add_argument("--gpus", type=int, required=True)
+    parser.add_argument("--slice", type=int, default=0, help="counted from 0, below parallel.sequence")
     arguments, rest = parser.parse_known_args()
-    print(
-        json.dumps(
-            simulate(qvltrain.load_config(arguments.config, [*rest, f"trainer.max_steps={STEPS}"]), arguments.gpus)
-        )
-    )
+    config = qvltrain.load_config(arguments.config, [*rest, f"trainer.max_steps={STEPS}"])
+    if arguments.slice not in range(config.parallel.sequence):
+        parser.error(f"--slice: parallel.sequence is {config.parallel.sequence}")
+    print(json.dumps(simulate(config, arguments.gpus, arguments.slice)))

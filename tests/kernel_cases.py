@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from qvltrain_kernels import cross_entropy
+from qvltrain_kernels import cross_entropy, pointwise
 from qvltrain_kernels.accumulate import accumulate_, finish_sum, restart_sum
 from qvltrain_kernels.adamw import AdamWStep, adamw_
 from qvltrain_kernels.attention import Segments
@@ -156,6 +156,40 @@ def test_swiglu_of_two_projections(adjoin, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, HALF])
+@pytest.mark.parametrize("width", [64, 1152, 5120])
+@pytest.mark.parametrize("centred", [False, True])
+def test_norms(centred, width, dtype):
+    ops, tokens = pointwise.fused(), 2500 if DEVICE == "cuda" else 19
+    norm, add_norm = (ops.layer_norm, ops.add_layer_norm) if centred else (ops.rms_norm, ops.add_rms_norm)
+
+    def formula(x, *parameters):
+        return (torch.layer_norm if centred else torch.rms_norm)(x, [width], *parameters, 1e-2)
+
+    x, update = random(tokens, width, dtype=dtype), random(tokens, width, dtype=dtype)
+    x.detach().add_(1.5)
+    parameters = [random(width, dtype=dtype) for _ in range(1 + centred)]
+    assert_same_function(lambda *x: norm(*x, 1e-2), formula, [x, *parameters])
+    for used in (slice(0, 2), slice(1, 2)):
+        assert_same_function(
+            lambda *x, used=used: torch.stack(add_norm(*x, 1e-2)[used]),
+            lambda x, update, *rest, used=used: torch.stack([x + update, formula(x + update, *rest)][used]),
+            [x, update, *parameters],
+        )
+    frozen = [parameter.detach() for parameter in parameters]
+    assert_same_function(lambda x: norm(x, *frozen, 1e-2), lambda x: formula(x, *(p.double() for p in frozen)), [x])
+    # Recomputation relies on this.
+    total, normed = add_norm(x, update, *parameters, 1e-2)
+    assert torch.equal(norm(total, *parameters, 1e-2), normed)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, HALF])
+def test_gelu(dtype):
+    x = random(3, 1111, dtype=dtype, scale=3.0)
+    x.detach()[0, :2] = torch.tensor([-60.0, 60.0])
+    assert_same_function(pointwise.fused().gelu_tanh, pointwise.gelu_tanh, [x])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, HALF])
 def test_cross_entropy(dtype, monkeypatch):
     vocabulary, tokens = (151936, 200) if DEVICE == "cuda" else (17000, 11)
     monkeypatch.setattr(cross_entropy, "chunk_tokens", lambda *_: tokens // 3 + 1)
@@ -252,3 +286,18 @@ def test_decode_attention(dtype):
         key, value = torch.cat([prompts[:, start : start + length], own[:, :filled, number]], dim=1).double()
         expected = attended(query[number].double().expand(len(key), -1, -1), key, value, [len(key)], False)[0]
         assert relative_error(output[number], expected) < TOLERANCES[dtype]
+
+
+def test_float8_products_stay_near_the_exact_ones():
+    pytest.importorskip("torchao")
+    from qvltrain_kernels.float8 import project_float8
+
+    inputs = [random(rows, 64, dtype=torch.bfloat16) for rows in (32, 48, 16)]
+    wide = [tensor.detach().double().requires_grad_() for tensor in inputs]
+    output, expected = torch.cat(project_float8(inputs[0], inputs[1:]), dim=1), wide[0] @ torch.cat(wide[1:]).t()
+    grad = 1e-6 * torch.randn_like(output)
+    assert relative_error(output, expected) < 0.05
+    for ours, exact in zip(
+        torch.autograd.grad(output, inputs, grad), torch.autograd.grad(expected, wide, grad.double())
+    ):
+        assert relative_error(ours, exact) < 0.08

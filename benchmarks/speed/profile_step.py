@@ -24,7 +24,7 @@ KINDS = {
     "RoPE": "_rotate",
     "cross-entropy": "_softmax_losses",
     "gradient sums and update": "_adamw|_accumulate|NormTwoOps",
-    "norms, activations, casts": "^triton_|_norm_|swiglu",
+    "norms, activations, casts": "^triton_|_norm_|swiglu|^_gelu|^_float8",
     "other": "",
 }
 

@@ -1,7 +1,7 @@
-"""Norms and GELU, in three interchangeable forms: plain, compiled and Liger's.
+"""Norms and GELU, in interchangeable forms: plain, our Triton kernels, compiled and Liger's.
 
-Only small functions like these are compiled. They hold no module and no collective, so they work unchanged under every
-sharding engine, and one graph serves every layer and every token count.
+The compiled functions hold no module and no collective, so they work unchanged under every sharding engine, and one
+graph serves every layer and every token count. But the host takes longer over a call than the GPU does.
 """
 
 import functools
@@ -47,6 +47,14 @@ class Pointwise:
     layer_norm: Callable[..., Tensor] = layer_norm
     add_layer_norm: Callable[..., tuple[Tensor, Tensor]] = add_layer_norm
     gelu_tanh: Callable[..., Tensor] = gelu_tanh
+
+
+@functools.cache
+def fused() -> Pointwise:
+    from qvltrain_kernels import gelu_triton, norm_triton
+
+    norms = (norm_triton.rms_norm, norm_triton.add_rms_norm, norm_triton.layer_norm, norm_triton.add_layer_norm)
+    return Pointwise("Triton", *norms, gelu_triton.gelu_tanh)
 
 
 def compile_for_any_token_count(function: Callable[..., Any]) -> Callable[..., Any]:

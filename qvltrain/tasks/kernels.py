@@ -18,8 +18,10 @@ def equip(engine: Engine, config: ModelConfig) -> str:
     """Give the engine's model its kernels and its sequence-parallel group, and say which."""
     model, mesh = engine.model, engine.mesh
     fused = engine.device.type == "cuda" and triton_runs_on(engine.device)
-    if config.compile is True or (config.compile == "auto" and fused):
+    if config.compile is True:
         model.ops = pointwise.compiled()
+    elif fused and config.compile == "auto":
+        model.ops = pointwise.fused()
     elif fused:
         if importlib.util.find_spec("liger_kernel") is None:
             raise UserError("model.compile: with compilation off, the GPU path needs the liger-kernel package")

@@ -54,7 +54,7 @@ def test_attention_back_ends(attention, lengths):
     assert torch.equal(*(attention(*x, Segments(lengths), True)[first:] for x in (inputs, changed)))
 
 
-@pytest.mark.parametrize("fused", [pointwise.compiled, pointwise.liger])
+@pytest.mark.parametrize("fused", [pointwise.fused, pointwise.compiled, pointwise.liger])
 def test_fused_norms_and_activations(fused):
     def chain(ops):
         def apply(x, update, weight, bias):
@@ -66,6 +66,20 @@ def test_fused_norms_and_activations(fused):
 
     inputs = [random(*shape, dtype=torch.float16) for shape in [(96, 1152), (96, 1152), (1152,), (1152,)]]
     assert_same_function(chain(fused()), chain(pointwise.Pointwise()), inputs)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+@pytest.mark.parametrize("shape", [(16, 48), (4176, 2064)])
+def test_float8_casts_equal_torchaos(shape, dtype):
+    pytest.importorskip("torchao")
+    from qvltrain_kernels.float8 import quantise, quantise_reference
+
+    values = random(*shape, dtype=torch.bfloat16).detach() ** 3
+    for matrix in (values, 1e-7 * values, 0 * values):
+        for ours, theirs in zip(quantise(matrix, dtype, True, True), quantise_reference(matrix, dtype)):
+            assert torch.equal(ours.float(), theirs.float())
+    values[3, 5] = torch.nan
+    assert quantise(values, dtype, True, False).scale.isnan()
 
 
 def test_gelu_in_the_products_epilogue():

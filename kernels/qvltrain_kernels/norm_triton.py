@@ -1,0 +1,128 @@
+"""RMS norm and layer norm, with the residual addition before them. A norm with a bias is a layer norm."""
+
+import functools
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+# Columns for each warp, and those that one multiprocessor holds at a time in backward; timed on an H100.
+FORWARD_WARP_COLUMNS, BACKWARD_WARP_COLUMNS, RESIDENT_COLUMNS = 512, 256, 8192
+
+
+@triton.jit
+def _norm_forward(
+    xs: tl.tensor, updates: tl.tensor, weight: tl.tensor, bias: tl.tensor, totals: tl.tensor, outputs: tl.tensor,
+    statistics: tl.tensor, eps: float, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    token, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    index, mask = token * WIDTH + column, column < WIDTH
+    x = tl.load(xs + index, mask, other=0.0)
+    if updates is not None:
+        # Rounded first, so that the norm of the stored sum, made again in backward, has the same bits.
+        x = (x.to(tl.float32) + tl.load(updates + index, mask, other=0.0).to(tl.float32)).to(x.dtype)
+        tl.store(totals + index, x, mask)
+    x = x.to(tl.float32)
+    if bias is not None:
+        mean = tl.sum(x) / WIDTH
+        tl.store(statistics + 2 * token + 1, mean)
+        x = tl.where(mask, x - mean, 0.0)
+    scale = tl.rsqrt(tl.sum(x * x) / WIDTH + eps)
+    tl.store(statistics + 2 * token, scale)
+    output = x * scale * tl.load(weight + column, mask).to(tl.float32)
+    if bias is not None:
+        output += tl.load(bias + column, mask).to(tl.float32)
+    tl.store(outputs + index, output, mask)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _norm_backward(
+    grads: tl.tensor, total_grads: tl.tensor, xs: tl.tensor, weight: tl.tensor, statistics: tl.tensor,
+    x_grads: tl.tensor, partial_sums: tl.tensor, tokens: int,
+    CENTRED: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program takes every n-th token, and writes its share of the weight's and the bias's gradient once."""
+    column = tl.arange(0, BLOCK)
+    mask = column < WIDTH
+    gain = tl.load(weight + column, mask, other=0.0).to(tl.float32)
+    weight_sum, bias_sum = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
+    for token in range(tl.program_id(0), tokens, tl.num_programs(0)):
+        index = tl.cast(token, tl.int64) * WIDTH + column
+        grad, x = tl.load(grads + index, mask, other=0.0), tl.load(xs + index, mask, other=0.0)
+        passed = 0.0 if total_grads is None else tl.load(total_grads + index, mask)
+        grad, x, scale = grad.to(tl.float32), x.to(tl.float32), tl.load(statistics + 2 * token)
+        if CENTRED:
+            x -= tl.load(statistics + 2 * token + 1)
+        x *= scale
+        weight_sum, bias_sum = weight_sum + grad * x, bias_sum + grad
+        grad *= gain
+        x_grad = grad - x * (tl.sum(grad * x) / WIDTH)
+        if CENTRED:
+            x_grad -= tl.sum(grad) / WIDTH
+        tl.store(x_grads + index, x_grad * scale + passed, mask)
+    if partial_sums is not None:
+        partial = partial_sums + tl.program_id(0) * (1 + CENTRED) * WIDTH + column
+        tl.store(partial, weight_sum, mask)
+        if CENTRED:
+            tl.store(partial + WIDTH, bias_sum, mask)
+
+
+@functools.cache
+def _multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
+
+
+def _warps(block: int, columns_each: int) -> int:
+    return min(16, max(1, block // columns_each))
+
+
+class _Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, update: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float
+    ) -> tuple[Tensor | None, Tensor]:
+        (tokens, width), output = x.shape, torch.empty_like(x)
+        total = None if update is None else torch.empty_like(x)
+        statistics, block = x.new_empty(tokens, 2, dtype=torch.float32), 1 << (width - 1).bit_length()
+        _norm_forward[(tokens,)](
+            x, update, weight, bias, total, output, statistics, eps, width, block,
+            num_warps=_warps(block, FORWARD_WARP_COLUMNS),
+        )  # fmt: skip
+        ctx.save_for_backward(x if total is None else total, weight, statistics)
+        ctx.set_materialize_grads(False)
+        ctx.centred, ctx.block = bias is not None, block
+        return total, output
+
+    @staticmethod
+    def backward(ctx: Any, total_grad: Tensor | None, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        x, weight, statistics = ctx.saved_tensors
+        (tokens, width), needed, x_grad = x.shape, ctx.needs_input_grad, torch.empty_like(x)
+        programs = min(tokens, _multiprocessors(x.device) * min(16, max(1, RESIDENT_COLUMNS // ctx.block)))
+        partials = x.new_empty(programs, 1 + ctx.centred, width, dtype=torch.float32) if any(needed[2:]) else None
+        _norm_backward[(programs,)](
+            torch.zeros_like(x) if grad is None else grad.contiguous(),
+            None if total_grad is None else total_grad.contiguous(),
+            x, weight, statistics, x_grad, partials, tokens, ctx.centred, width, ctx.block,
+            num_warps=_warps(ctx.block, BACKWARD_WARP_COLUMNS),
+        )  # fmt: skip
+        sums = () if partials is None else partials.sum(0).to(weight.dtype).unbind()
+        weight_grad, bias_grad, *_ = *sums, None, None
+        return x_grad, x_grad if needed[1] else None, weight_grad, bias_grad, None
+
+
+def add_layer_norm(x: Tensor, update: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:
+    return _Norm.apply(x.contiguous(), update.contiguous(), weight, bias, eps)
+
+
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+    return _Norm.apply(x.contiguous(), None, weight, bias, eps)[1]
+
+
+def add_rms_norm(x: Tensor, update: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    return add_layer_norm(x, update, weight, None, eps)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return layer_norm(x, weight, None, eps)
