@@ -249,6 +249,26 @@ def test_a_new_step_overwrites_the_last_steps_sum(dtype):
     assert not weights[1].main_grad.any()
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, HALF])
+def test_gradients_of_biases_and_norms_are_summed_in_float32(dtype):
+    angles, weight = torch.rand(24, 32, device=DEVICE), random(64, 64, dtype=dtype, scale=0.1).detach()
+    vectors = [random(64, dtype=dtype) for _ in range(5)]
+    for vector in vectors:
+        vector.main_grad = torch.full(vector.shape, math.nan, device=DEVICE)
+        restart_sum(vector)
+    wide, ops = [vector.detach().double().requires_grad_() for vector in vectors], pointwise.fused()
+    for _ in range(2):
+        x, grad = random(24, 64, dtype=dtype).detach(), random(24, 1, 64, dtype=dtype).detach()
+        y = project(ops.layer_norm(x, *vectors[:2], 1e-6), [Projection(weight, vectors[2])])[0]
+        rope(ops.rms_norm(y, vectors[3], 1e-6)[:, None], angles.cos(), angles.sin(), vectors[4]).backward(grad)
+        y = torch.layer_norm(x.double(), [64], *wide[:2], 1e-6) @ weight.double().t() + wide[2]
+        y = torch.rms_norm(torch.rms_norm(y, [64], wide[3], 1e-6), [64], wide[4], 1e-6)
+        rotated(y[:, None], angles).backward(grad.double())
+    for vector, expected in zip(vectors, wide):
+        assert vector.grad is None
+        assert relative_error(vector.main_grad, expected.grad) < TOLERANCES[dtype]
+
+
 def test_accumulate():
     total, gradient = torch.randn(5000, device=DEVICE), torch.randn(5000, device=DEVICE, dtype=HALF)
     expected = total + gradient.float()

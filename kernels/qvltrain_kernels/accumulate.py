@@ -55,3 +55,15 @@ def finish_sum(weight: Any) -> None:
 
 def add_term_(weight: Any, gradient: Tensor, scale: Tensor | None = None) -> None:
     accumulate_(weight.main_grad, gradient, scale, begin_term(weight))
+
+
+def summed_gradient(weight: Tensor, terms: Tensor, dim: int = 0) -> Tensor | None:
+    """A vector's gradient from its terms. With a `main_grad` it goes there, which spares the host two launches."""
+    main_grad = getattr(weight, "main_grad", None)
+    if main_grad is None:
+        return terms.sum(dim).to(weight.dtype)
+    if begin_term(weight):
+        torch.sum(terms, dim, dtype=main_grad.dtype, out=main_grad)
+    else:
+        main_grad.add_(terms.sum(dim, dtype=main_grad.dtype))
+    return None

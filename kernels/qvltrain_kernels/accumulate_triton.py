@@ -1,5 +1,7 @@
 """total += scale gradient, across dtypes."""
 
+import math
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -22,4 +24,4 @@ def _accumulate(
 
 def accumulate_(total: Tensor, gradient: Tensor, scale: Tensor | None = None, overwrite: bool = False) -> None:
     size = total.numel()
-    _accumulate[(triton.cdiv(size, BLOCK),)](total, gradient, scale, size, int(not overwrite), BLOCK, num_warps=8)
+    _accumulate[(math.ceil(size / BLOCK),)](total, gradient, scale, size, int(not overwrite), BLOCK, num_warps=8)

@@ -19,3 +19,8 @@ def triton_runs_on(device: torch.device) -> bool:
     if device.type == "cuda":
         return from_ampere_on(device)
     return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def power_of_two(size: int) -> int:
+    """The first that is at least `size`. Triton's own function takes several microseconds on the host."""
+    return 1 << (size - 1).bit_length()

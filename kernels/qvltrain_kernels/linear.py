@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qvltrain_kernels.accumulate import add_product_, begin_term
+from qvltrain_kernels.accumulate import add_product_, begin_term, summed_gradient
 
 
 class Projection(NamedTuple):
@@ -141,8 +141,8 @@ class _Project(torch.autograd.Function):
         ):
             if needed[4 * number]:
                 grads[4 * number] = weight_gradient(projection.weight, grad, x)
-            if needed[4 * number + 1]:
-                grads[4 * number + 1] = grad.sum(0)
+            if needed[4 * number + 1] and projection.bias is not None:
+                grads[4 * number + 1] = summed_gradient(projection.bias, grad)
             if projection.lora_b is not None:
                 grad_downs.append((grad @ projection.lora_b).mul_(projection.lora_scale))
                 if needed[4 * number + 3]:

@@ -8,7 +8,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-# Columns for each warp, and those that one multiprocessor holds at a time in backward; timed on an H100.
+from qvltrain_kernels.accumulate import summed_gradient
+from qvltrain_kernels.dispatch import power_of_two
+
+# Columns for each warp, and those that one multiprocessor holds at a time in backward; timed on an H200.
 FORWARD_WARP_COLUMNS, BACKWARD_WARP_COLUMNS, RESIDENT_COLUMNS = 512, 256, 8192
 
 
@@ -63,10 +66,10 @@ def _norm_backward(
             x_grad -= tl.sum(grad) / WIDTH
         tl.store(x_grads + index, x_grad * scale + passed, mask)
     if partial_sums is not None:
-        partial = partial_sums + tl.program_id(0) * (1 + CENTRED) * WIDTH + column
+        partial = partial_sums + tl.program_id(0) * WIDTH + column
         tl.store(partial, weight_sum, mask)
         if CENTRED:
-            tl.store(partial + WIDTH, bias_sum, mask)
+            tl.store(partial + tl.num_programs(0) * WIDTH, bias_sum, mask)
 
 
 @functools.cache
@@ -85,30 +88,31 @@ class _Norm(torch.autograd.Function):
     ) -> tuple[Tensor | None, Tensor]:
         (tokens, width), output = x.shape, torch.empty_like(x)
         total = None if update is None else torch.empty_like(x)
-        statistics, block = x.new_empty(tokens, 2, dtype=torch.float32), 1 << (width - 1).bit_length()
+        statistics, block = x.new_empty(tokens, 2, dtype=torch.float32), power_of_two(width)
         _norm_forward[(tokens,)](
             x, update, weight, bias, total, output, statistics, eps, width, block,
             num_warps=_warps(block, FORWARD_WARP_COLUMNS),
         )  # fmt: skip
-        ctx.save_for_backward(x if total is None else total, weight, statistics)
+        ctx.save_for_backward(x if total is None else total, statistics)
         ctx.set_materialize_grads(False)
-        ctx.centred, ctx.block = bias is not None, block
+        # The parameters themselves, as in `linear.py`.
+        ctx.parameters, ctx.block = (weight, bias), block
         return total, output
 
     @staticmethod
     def backward(ctx: Any, total_grad: Tensor | None, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        x, weight, statistics = ctx.saved_tensors
+        (x, statistics), (weight, bias) = ctx.saved_tensors, ctx.parameters
         (tokens, width), needed, x_grad = x.shape, ctx.needs_input_grad, torch.empty_like(x)
         programs = min(tokens, _multiprocessors(x.device) * min(16, max(1, RESIDENT_COLUMNS // ctx.block)))
-        partials = x.new_empty(programs, 1 + ctx.centred, width, dtype=torch.float32) if any(needed[2:]) else None
+        partials: Any = x.new_empty(2, programs, width, dtype=torch.float32) if any(needed[2:]) else None
         _norm_backward[(programs,)](
             torch.zeros_like(x) if grad is None else grad.contiguous(),
             None if total_grad is None else total_grad.contiguous(),
-            x, weight, statistics, x_grad, partials, tokens, ctx.centred, width, ctx.block,
+            x, weight, statistics, x_grad, partials, tokens, bias is not None, width, ctx.block,
             num_warps=_warps(ctx.block, BACKWARD_WARP_COLUMNS),
         )  # fmt: skip
-        sums = () if partials is None else partials.sum(0).to(weight.dtype).unbind()
-        weight_grad, bias_grad, *_ = *sums, None, None
+        weight_grad = summed_gradient(weight, partials[0]) if needed[2] else None
+        bias_grad = summed_gradient(bias, partials[1]) if needed[3] else None
         return x_grad, x_grad if needed[1] else None, weight_grad, bias_grad, None
 
 

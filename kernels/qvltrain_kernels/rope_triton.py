@@ -7,6 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from qvltrain_kernels.accumulate import summed_gradient
+from qvltrain_kernels.dispatch import power_of_two
+
 TILE_TOKENS = tl.constexpr(1)
 TILE_HEADS = tl.constexpr(8)
 BACKWARD_TILES = tl.constexpr(16)
@@ -122,7 +125,7 @@ def rotate(
     out = x.new_empty(x.shape) if out is None else out
     _rotate[(_programs(x),)](
         x, out, cos, sin, norm_weight, x.stride(0), out.stride(0), tokens, eps,
-        heads, head_dim // 2, triton.next_power_of_2(head_dim // 2), -1.0 if inverse else 1.0, num_warps=WARPS,
+        heads, head_dim // 2, power_of_two(head_dim // 2), -1.0 if inverse else 1.0, num_warps=WARPS,
     )  # fmt: skip
     return out
 
@@ -147,6 +150,6 @@ def rotate_backward(
     partials = x.new_empty(head_dim, programs, dtype=torch.float32) if weight_needs_grad else None
     _rotate_normed_backward[(programs,)](
         grad, x, out, partials, cos, sin, norm_weight, grad.stride(0), x.stride(0), out.stride(0), tokens, eps,
-        heads, head_dim // 2, triton.next_power_of_2(head_dim // 2), num_warps=WARPS,
+        heads, head_dim // 2, power_of_two(head_dim // 2), num_warps=WARPS,
     )  # fmt: skip
-    return None if partials is None else partials.sum(1).to(norm_weight.dtype)
+    return None if partials is None else summed_gradient(norm_weight, partials, 1)

@@ -1,5 +1,7 @@
 """SwiGLU, forward and backward, each in one pass over memory."""
 
+import math
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -37,7 +39,7 @@ def _swiglu_backward(
 
 def activate(gate: Tensor, up: Tensor) -> Tensor:
     (tokens, width), output = gate.shape, gate.new_empty(gate.shape)
-    _swiglu[(tokens * triton.cdiv(width, BLOCK),)](gate, up, output, width, BLOCK)
+    _swiglu[(tokens * math.ceil(width / BLOCK),)](gate, up, output, width, BLOCK)
     return output
 
 
@@ -45,5 +47,5 @@ def joined_gradients(grad: Tensor, gate: Tensor, up: Tensor) -> Tensor:
     """[tokens, 2 × width]: the gradient of the gate, then that of the other factor."""
     tokens, width = gate.shape
     joined = gate.new_empty(tokens, 2 * width)
-    _swiglu_backward[(tokens * triton.cdiv(width, BLOCK),)](grad, gate, up, joined, width, BLOCK)
+    _swiglu_backward[(tokens * math.ceil(width / BLOCK),)](grad, gate, up, joined, width, BLOCK)
     return joined

@@ -78,7 +78,8 @@ def state_memory(blueprint: Blueprint, optim: OptimConfig | None, element_size: 
         resident += element_size * bucket
         host = weights * (layout.offload == "all") + (state + share * 4 * trained) * on_host
         gathered = element_size * (root + max(root, 4 * bucket_elements(blueprint)))
-        transient = gathered + element_size * 2 * max(trained_root, 2 * trained_block) + 4 * bucket
+        transient = gathered + element_size * 4 * trained_block + 4 * bucket
+        surge = element_size * 2 * trained_root
     else:
         resident, host = working + share * optimizer * (not on_host), share * (optimizer + 4 * trained) * on_host
         whole_gradients = element_size * (trained if layout.strategy == "zero1" else 2 * trained_root)
