@@ -50,17 +50,18 @@ class _Rope(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, norm_weight: Tensor | None, eps: float) -> Tensor:
         from qvltrain_kernels.rope_triton import rotate
 
-        ctx.eps = eps
-        ctx.save_for_backward(None if norm_weight is None else x, cos, sin, norm_weight)
+        # The parameter itself, as in `linear.py`.
+        ctx.eps, ctx.norm_weight = eps, norm_weight
+        ctx.save_for_backward(None if norm_weight is None else x, cos, sin)
         return rotate(x, cos, sin, norm_weight=norm_weight, eps=eps)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         from qvltrain_kernels.rope_triton import rotate_backward
 
-        x, cos, sin, norm_weight = ctx.saved_tensors
+        x, cos, sin = ctx.saved_tensors
         grad_x = grad.new_empty(grad.shape)
-        grad_weight = rotate_backward(grad, x, cos, sin, norm_weight, ctx.eps, grad_x, ctx.needs_input_grad[3])
+        grad_weight = rotate_backward(grad, x, cos, sin, ctx.norm_weight, ctx.eps, grad_x, ctx.needs_input_grad[3])
         return grad_x, None, None, grad_weight, None
 
 
@@ -71,8 +72,8 @@ class _TripleRope(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         from qvltrain_kernels.rope_triton import rotate
 
-        ctx.eps = eps
-        ctx.save_for_backward(cos, sin, *norms, *(None if norm is None else x for x, norm in zip((query, key), norms)))
+        ctx.eps, ctx.norms = eps, norms
+        ctx.save_for_backward(cos, sin, *(None if norm is None else x for x, norm in zip((query, key), norms)))
         return *(rotate(x, cos, sin, norm_weight=norm, eps=eps) for x, norm in zip((query, key), norms)), value
 
     @staticmethod
@@ -84,7 +85,7 @@ class _TripleRope(torch.autograd.Function):
         parts = grads[0].new_empty(tokens, sum(heads), head_dim).split(heads, dim=1)
         norm_grads = [
             rotate_backward(grad, x, cos, sin, norm, ctx.eps, part, needed)
-            for grad, norm, x, part, needed in zip(grads, saved[:2], saved[2:], parts, ctx.needs_input_grad[6:])
+            for grad, norm, x, part, needed in zip(grads, ctx.norms, saved, parts, ctx.needs_input_grad[6:])
         ]
         rotate(grads[2], None, None, out=parts[2])
         return None, None, None, *parts, *norm_grads

@@ -24,7 +24,7 @@ def equip(engine: Engine, config: ModelConfig) -> str:
         model.ops = pointwise.fused()
     elif fused:
         if importlib.util.find_spec("liger_kernel") is None:
-            raise UserError("model.compile: with compilation off, the GPU path needs the liger-kernel package")
+            raise UserError("model.compile: false needs the liger-kernel package on a GPU; auto does not")
         model.ops = pointwise.liger()
     attention, model.attention = choose_attention(config.attention, engine.device, engine.dtype)
     if mesh.sequence_size > 1:

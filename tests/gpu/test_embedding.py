@@ -10,7 +10,7 @@ pytestmark = pytest.mark.gpu
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ON_DEVICE = [f"trainer.accelerator={DEVICE}", "trainer.devices=1", "trainer.precision=bf16-mixed"]
-ON_DEVICE += ["model.compile=false", "data.workers=0"]
+ON_DEVICE += ["data.workers=0"]
 SETTINGS = {"mrl_dims": {64: 1.0, 16: 1.0}, "query_query": True, "document_document": True}
 OUR_FILES = ("pooled.py", "pairing.py", "retrieval.py", "embedding.py", "channels.py")
 

@@ -26,7 +26,7 @@ def test_in_bf16_the_engine_is_the_policy_and_passes_never_wait(tiny_model, sft_
         sft_rows,
         tmp_path,
         grpo,
-        model={"freeze": ["vision", "aligner"], "compile": False},
+        model={"freeze": ["vision", "aligner"]},
         batch={"micro_tokens": 400},
         trainer={"max_steps": 3, "accelerator": DEVICE, "devices": 1, "precision": "bf16-mixed"},
         checkpoint={"every_n_steps": 1},

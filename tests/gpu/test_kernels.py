@@ -72,6 +72,8 @@ def test_fused_norms_and_activations(fused):
 @pytest.mark.parametrize("shape", [(16, 48), (4176, 2064)])
 def test_float8_casts_equal_torchaos(shape, dtype):
     pytest.importorskip("torchao")
+    if torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("before Hopper, Triton rounds to FP8 by way of fp16")
     from qvltrain_kernels.float8 import quantise, quantise_reference
 
     values = random(*shape, dtype=torch.bfloat16).detach() ** 3

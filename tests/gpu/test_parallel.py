@@ -27,7 +27,10 @@ TWO_NODES_ON_A_GPU = {
     "zero3-offload": {"strategy": "zero3", "offload": "all"},
     "zero2-offload": {"strategy": "zero2", "offload": "optimizer"},
 }
-COMPILED_ON_ONE_RANK = {"fsdp-compiled": {"strategy": "fsdp"}, "zero3-compiled": {"strategy": "zero3"}}
+# The other values of model.compile, each with its strategy.
+ONE_RANK = {
+    f"{strategy}-compile-{value}": (strategy, value) for strategy in ("fsdp", "zero3") for value in (True, False)
+}
 
 
 def as_its_own_node(rank):
@@ -48,12 +51,12 @@ class Runs:
         on_gpu = accelerator == "cuda"
         two_nodes = {name: self.config(name, layout) for name, layout in (TWO_NODES | TWO_NODES_ON_A_GPU).items()}
         two_nodes = two_nodes if on_gpu else {name: two_nodes[name] for name in TWO_NODES}
-        compiled = {name: self.config(name, layout, compile=True) for name, layout in COMPILED_ON_ONE_RANK.items()}
+        one_rank = {name: self.config(name, {"strategy": s}, compile=value) for name, (s, value) in ONE_RANK.items()}
         script_config = job.folder / "script.json"
         script_config.write_text(json.dumps(self.config("script", {}, **LORA)))
         with ThreadPoolExecutor(4) as pool:
             self.two_nodes = pool.submit(launch, job.folder, 2, two_nodes, 2, SECONDS, as_its_own_node)
-            self.compiled = pool.submit(launch, job.folder, 1, compiled, 1, SECONDS) if on_gpu else None
+            self.one_rank = pool.submit(launch, job.folder, 1, one_rank, 1, SECONDS) if on_gpu else None
             port = free_port()
             self.scripts = [pool.submit(self.run_script, script_config, rank, port) for rank in range(2)]
             qvltrain.fit(self.config("alone", {}), ["data.workers=0"])
@@ -62,7 +65,7 @@ class Runs:
     def config(self, name, parallel, **model):
         trainer = {"accelerator": self.accelerator, "devices": 1, "precision": "bf16-mixed"}
         parallel = parallel | {"timeout": 90 if self.accelerator == "cuda" else SECONDS}
-        return self.job.config(name, model={"compile": False, **model}, parallel=parallel, trainer=trainer)
+        return self.job.config(name, model=model, parallel=parallel, trainer=trainer)
 
     def run_script(self, config, rank, port):
         # Lightning turns 16-mixed into bf16 on a CPU.
@@ -95,9 +98,9 @@ def test_two_rank_lora_in_fp16_from_a_plain_script(runs):
     runs.job.assert_same_16_bit_run("script", "lora-alone")
 
 
-@pytest.mark.parametrize("name", TWO_NODES_ON_A_GPU | COMPILED_ON_ONE_RANK)
+@pytest.mark.parametrize("name", TWO_NODES_ON_A_GPU | ONE_RANK)
 def test_other_layouts_on_a_gpu(runs, name):
     if runs.accelerator != "cuda":
         pytest.skip("tests/test_engines.py has these on a CPU")
-    assert (runs.two_nodes if name in TWO_NODES_ON_A_GPU else runs.compiled).result()[name][0].steps == 3
+    assert (runs.two_nodes if name in TWO_NODES_ON_A_GPU else runs.one_rank).result()[name][0].steps == 3
     runs.job.assert_same_16_bit_run(name, "alone")
