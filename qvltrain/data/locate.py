@@ -89,8 +89,8 @@ class Locator:
             return _inline(decoded(text, kind), kind)
         if not candidates:
             raise RowError(f"{kind} {brief(text)}: neither a path nor base64")
-        looked = "" if os.path.isabs(text) else " in the working folder, under data.media_root or beside the data file"
-        raise RowError(f"{kind} {text}: no such file{looked}")
+        places = " in the working folder, under data.media_root, beside the data file or at the top of its data set"
+        raise RowError(f"{kind} {text}: no such file{'' if os.path.isabs(text) else places}")
 
     def _candidates(self, text: str) -> list[str]:
         try:
