@@ -1,6 +1,6 @@
 # Multi-turn GRPO of all language weights of Qwen3-VL-32B, with ZeRO-3 and vLLM on the same GPUs.
 # Hardware: 2 nodes of 8 80-GB GPUs, with about 400 GB of host memory each for the offload. `qvltrain plan` predicts
-# 76 GiB on each GPU for conversations of 16,384 tokens; for up to 40,960, add parallel.sequence=2. It has run only at
+# 75 GiB on each GPU for conversations of 16,384 tokens; for up to 40,960, add parallel.sequence=2. It has run only at
 # tiny size, on a CPU: try it with `qvltrain check-rollout` first. Bring prompts.jsonl, and a plugin.py that registers
 # page_reward and page_scheduler as ms-swift's plugins do.
 task: grpo
