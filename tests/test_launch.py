@@ -1,12 +1,14 @@
 """Two local ranks started as users start them: the CLI, a script, a notebook and torchrun."""
 
 import json
+import os
 import subprocess
 import sys
 
 import pytest
 
 import qvltrain
+from qvltrain.parallel.variables import temporary_variables
 from tests.parallel_support import LORA, UnevenJob
 from tests.support import ROOT, metrics, run_cli
 
@@ -109,3 +111,13 @@ def test_notebook(job):
     assert validated["val/loss"] == pytest.approx(metrics(job.folder / "alone")[-1]["val/loss"], rel=1e-5)
     for name in ("forked", "plain", "spawned"):
         job.assert_same_run(name, "alone")
+
+
+def test_launcher_variables_are_put_back_after_an_error(monkeypatch):
+    monkeypatch.setenv("RANK", "3")
+    monkeypatch.delenv("LOCAL_RANK", raising=False)
+    monkeypatch.delenv("MASTER_PORT", raising=False)
+    with pytest.raises(RuntimeError, match="0 1"), temporary_variables("MASTER_PORT", RANK=0, LOCAL_RANK=1):
+        os.environ["MASTER_PORT"] = "29500"
+        raise RuntimeError(f"{os.environ['RANK']} {os.environ['LOCAL_RANK']}")
+    assert [os.environ.get(name) for name in ("RANK", "LOCAL_RANK", "MASTER_PORT")] == ["3", None, None]

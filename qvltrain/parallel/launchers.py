@@ -21,6 +21,7 @@ from lightning.pytorch.strategies.launchers.multiprocessing import _WorkerOutput
 from qvltrain.config.schema import TrainerConfig
 from qvltrain.errors import RunFault, UserError
 from qvltrain.parallel.mesh import close_groups
+from qvltrain.parallel.variables import temporary_variables
 
 log = logging.getLogger(__name__)
 
@@ -107,12 +108,8 @@ class NotebookLauncher(_MultiProcessingLauncher):
     def launch(self, function: Callable[..., Any], *args: Any, trainer: Any = None, **kwargs: Any) -> Any:
         # A fork keeps the classes that the notebook defines, but cannot inherit CUDA or a process group.
         self._start_method = "spawn" if torch.cuda.is_initialized() or dist.is_initialized() else "fork"
-        port = os.environ.get("MASTER_PORT")
-        try:
+        with temporary_variables("MASTER_PORT"):
             result = super().launch(_run_rank, function, *args, trainer=trainer, **kwargs)
-        finally:
-            if port is None:
-                os.environ.pop("MASTER_PORT", None)
         if isinstance(result, Exception):
             raise result
         return result

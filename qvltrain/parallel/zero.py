@@ -1,11 +1,10 @@
 """DeepSpeed ZeRO. It reduces, unscales and clips the gradients; the update itself is `MasterOptimizer`'s."""
 
 import argparse
-import contextlib
 import logging
 import math
-import os
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import deepspeed
@@ -26,6 +25,7 @@ from qvltrain.parallel.mesh import Mesh
 from qvltrain.parallel.optimizer import MasterOptimizer
 from qvltrain.parallel.partitioned import PartitionedEngine, Piece, return_freed_weights
 from qvltrain.parallel.sizing import Layout, state_memory
+from qvltrain.parallel.variables import temporary_variables
 
 
 class PartitionOptimizer(MasterOptimizer):
@@ -217,15 +217,6 @@ def _select_accelerator(device: torch.device) -> None:
         deepspeed.accelerator.set_accelerator(kind())
 
 
-@contextlib.contextmanager
-def _local_rank(device: torch.device) -> Iterator[None]:
+def _local_rank(device: torch.device) -> AbstractContextManager[None]:
     """To DeepSpeed, LOCAL_RANK is the device's index; to Lightning, a sign that someone else starts the ranks."""
-    before = os.environ.get("LOCAL_RANK")
-    os.environ["LOCAL_RANK"] = str(device.index or 0)
-    try:
-        yield
-    finally:
-        if before is None:
-            del os.environ["LOCAL_RANK"]
-        else:
-            os.environ["LOCAL_RANK"] = before
+    return temporary_variables(LOCAL_RANK=device.index or 0)

@@ -1,10 +1,9 @@
 """vLLM inside each training process, on the same devices, taking turns with training."""
 
 import atexit
-import contextlib
 import gc
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from qvltrain.config import Config
 from qvltrain.errors import UserError
 from qvltrain.model.blueprint import Blueprint
 from qvltrain.parallel.engine import Engine
+from qvltrain.parallel.variables import temporary_variables
 from qvltrain.rollout.engine import RolloutEngine
 from qvltrain.rollout.generate import Completion, Request
 from qvltrain.rollout.sampling import Sampling
@@ -217,16 +217,6 @@ def _completion(prompt: Prompt, output: Any) -> Completion:
     return prompt.completion(output.prompt_token_ids, sample.token_ids, log_probs)
 
 
-@contextlib.contextmanager
-def _launcher_variables(policy: Engine) -> Iterator[None]:
+def _launcher_variables(policy: Engine) -> AbstractContextManager[None]:
     """What vLLM expects torchrun to have set. Left behind, they would mislead a later Trainer in this process."""
-    variables = {"RANK": policy.mesh.rank, "LOCAL_RANK": policy.device.index or 0}
-    before = {name: os.environ.get(name) for name in (*variables, "LOCAL_WORLD_SIZE")}
-    os.environ.update({name: str(value) for name, value in variables.items()})
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            os.environ.pop(name, None)
-            if value is not None:
-                os.environ[name] = value
+    return temporary_variables("LOCAL_WORLD_SIZE", RANK=policy.mesh.rank, LOCAL_RANK=policy.device.index or 0)
