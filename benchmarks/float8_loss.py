@@ -20,7 +20,7 @@ import torch
 import qvltrain
 from qvltrain.callbacks.metrics import read_records
 from qvltrain.data.tokenizer import Tokenizer
-from qvltrain.model.layers import Linear
+from qvltrain.tasks.kernels import use_float8
 
 LIMIT = 0.01
 WORDS, SUCCESSORS, WORDS_PER_ROW = 500, 8, 245
@@ -29,9 +29,7 @@ RUNS = ("bf16", "fp8")
 
 class Float8OnCPU(L.Callback):
     def on_train_start(self, trainer: L.Trainer, module: Any) -> None:
-        for layer in module.model.language.modules():
-            if isinstance(layer, Linear):
-                layer.float8 = True
+        use_float8(module.model)
 
 
 def write_chain(path: Path, model: Path, rows: int) -> None:

@@ -8,6 +8,7 @@ from qvltrain.config.schema import ModelConfig
 from qvltrain.errors import UserError
 from qvltrain.model.attention import choose_attention
 from qvltrain.model.layers import Linear
+from qvltrain.model.network import Network
 from qvltrain.parallel.engine import Engine
 from qvltrain.parallel.ulysses import Ulysses
 from qvltrain_kernels import pointwise
@@ -30,17 +31,21 @@ def equip(engine: Engine, config: ModelConfig) -> str:
     if mesh.sequence_size > 1:
         model.sequence_group = Ulysses(mesh.sequence_group)
     if config.fp8:
-        _enable_float8(engine)
+        _check_float8(engine)
+        use_float8(model)
     return f"{model.ops.name} norms and activations, {attention} attention" + ", FP8 decoder products" * config.fp8
 
 
-def _enable_float8(engine: Engine) -> None:
+def _check_float8(engine: Engine) -> None:
     if engine.device.type != "cuda" or torch.cuda.get_device_capability(engine.device) < (8, 9):
         raise UserError("model.fp8: needs a GPU from Ada or Hopper on")
     if engine.dtype != torch.bfloat16:
         raise UserError("model.fp8: needs trainer.precision=bf16-mixed")
     if importlib.util.find_spec("torchao") is None:
         raise UserError("model.fp8: needs the torchao package; install qvltrain's fp8 extra")
-    for layer in engine.model.language.modules():
+
+
+def use_float8(model: Network) -> None:
+    for layer in model.language.modules():
         if isinstance(layer, Linear):
             layer.float8 = True
