@@ -84,7 +84,7 @@ def _from_swift(arguments: argparse.Namespace) -> None:
 
 def _check_rollout(arguments: argparse.Namespace) -> None:
     config = _config(arguments)
-    from qvltrain.tasks.rollout_check import run_rollout_check
+    from qvltrain.check.rollout import run_rollout_check
 
     run_rollout_check(config)
 
