@@ -80,8 +80,11 @@ def test_predicted_state_is_what_an_engine_allocates(tiny_model, strategy, dtype
     engine.setup(blueprint, blueprint.read, config.optim)
     storages = [tensor.untyped_storage() for tensor in (*engine.weight_memory(), *engine.optimizer_memory())]
     allocated = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+    predicted = state_memory(blueprint, config.optim, dtype.itemsize, layout)
     # ZeRO-3's bucket is the one thing predicted and not listed here.
-    assert allocated == pytest.approx(state_memory(blueprint, config.optim, dtype.itemsize, layout).resident, rel=0.06)
+    assert allocated == pytest.approx(predicted.resident, rel=0.06)
+    # Only a GPU run asks for this, to size its recomputation as `plan` does.
+    assert engine.transient_bytes() == predicted.transient
 
 
 @pytest.mark.parametrize(

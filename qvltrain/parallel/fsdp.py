@@ -17,17 +17,14 @@ from qvltrain.parallel.engine import WEIGHT, Shard, clip_factor, parameter_group
 from qvltrain.parallel.mesh import Mesh
 from qvltrain.parallel.optimizer import MasterOptimizer
 from qvltrain.parallel.partitioned import PartitionedEngine, Piece, return_freed_weights
-from qvltrain.parallel.sizing import Layout, state_memory
+from qvltrain.parallel.sizing import Layout
 
 
 class FSDPEngine(PartitionedEngine):
     name = "fsdp"
-    sharded = True
-    optimizer: MasterOptimizer | None = None
 
     def __init__(self, mesh: Mesh, device: torch.device, dtype: torch.dtype, layout: Layout) -> None:
-        super().__init__(mesh, device, dtype)
-        self.layout = layout
+        super().__init__(mesh, device, dtype, layout)
         self.replica, self.shard_rank = divmod(mesh.rank, layout.shard_devices)
 
     def setup(self, blueprint: Blueprint, read: ReadWeight, optim: OptimConfig | None) -> None:
@@ -104,10 +101,6 @@ class FSDPEngine(PartitionedEngine):
         replicas = self.mesh.size // self.layout.shard_devices
         for number, (name, tensors) in enumerate(self.state.items()):
             yield Shard(name, self.piece(name).start, tensors, replica=(self.replica - number) % replicas)
-
-    def transient_bytes(self) -> int:
-        optim = None if self.optimizer is None else self.optimizer.optim
-        return state_memory(self.blueprint, optim, self.dtype.itemsize, self.layout).transient
 
 
 @torch.no_grad()

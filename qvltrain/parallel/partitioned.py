@@ -1,4 +1,4 @@
-"""What FSDP2 and ZeRO-3 have in common: each rank holds one equal piece of every flattened weight."""
+"""What FSDP2 and ZeRO have in common."""
 
 import contextlib
 import ctypes
@@ -17,6 +17,9 @@ from qvltrain.model.layers import Linear
 from qvltrain.model.network import Network
 from qvltrain.model.source import ReadWeight, fill
 from qvltrain.parallel.engine import Engine, materialise
+from qvltrain.parallel.mesh import Mesh
+from qvltrain.parallel.optimizer import MasterOptimizer
+from qvltrain.parallel.sizing import Layout, state_memory
 
 # Renamed after torch 2.11.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -28,8 +31,25 @@ class Piece(NamedTuple):
     stride: int  # from one rank's start to the next's
 
 
-class PartitionedEngine(Engine):
+class ShardedEngine(Engine):
+    """The ranks divide the optimiser's state, and perhaps more, as the layout says."""
+
+    sharded = True
     blueprint: Blueprint
+    optimizer: MasterOptimizer | None = None
+
+    def __init__(self, mesh: Mesh, device: torch.device, dtype: torch.dtype, layout: Layout) -> None:
+        super().__init__(mesh, device, dtype)
+        self.layout = layout
+
+    def transient_bytes(self) -> int:
+        optim = None if self.optimizer is None else self.optimizer.optim
+        return state_memory(self.blueprint, optim, self.dtype.itemsize, self.layout).transient
+
+
+class PartitionedEngine(ShardedEngine):
+    """FSDP2 and ZeRO-3: each rank holds one equal piece of every flattened weight."""
+
     shard_group: Any = None  # The ranks that hold one copy between them; None is all.
 
     @abstractmethod

@@ -20,11 +20,11 @@ from qvltrain.model.inputs import MicroBatch
 from qvltrain.model.layers import Recompute
 from qvltrain.model.network import Head
 from qvltrain.model.source import ReadWeight, fill
-from qvltrain.parallel.engine import WEIGHT, Engine, Shard, load_whole, materialise, parameter_groups
+from qvltrain.parallel.engine import WEIGHT, Shard, load_whole, materialise, parameter_groups
 from qvltrain.parallel.mesh import Mesh
 from qvltrain.parallel.optimizer import MasterOptimizer
-from qvltrain.parallel.partitioned import PartitionedEngine, Piece, return_freed_weights
-from qvltrain.parallel.sizing import Layout, state_memory
+from qvltrain.parallel.partitioned import PartitionedEngine, Piece, ShardedEngine, return_freed_weights
+from qvltrain.parallel.sizing import Layout
 from qvltrain.parallel.variables import temporary_variables
 
 
@@ -42,17 +42,16 @@ class PartitionOptimizer(MasterOptimizer):
                 self.apply(group, self.partitions[master], master.grad)
 
 
-class ZeroEngine(Engine):
+class ZeroEngine(ShardedEngine):
     """Stages 1 and 2: every rank holds the working weights whole."""
 
-    sharded = True
     optimizer: PartitionOptimizer | None = None
 
     def __init__(
         self, mesh: Mesh, device: torch.device, dtype: torch.dtype, layout: Layout, settings: dict[str, Any]
     ) -> None:
-        super().__init__(mesh, device, dtype)
-        self.name, self.layout, self.settings = layout.strategy, layout, settings
+        super().__init__(mesh, device, dtype, layout)
+        self.name, self.settings = layout.strategy, settings
         self.runtime: Any = None
 
     def setup(self, blueprint: Blueprint, read: ReadWeight, optim: OptimConfig | None) -> None:
@@ -128,10 +127,6 @@ class ZeroEngine(Engine):
             return math.inf
         self.updates += healthy
         return float(self.runtime.get_global_grad_norm())
-
-    def transient_bytes(self) -> int:
-        optim = None if self.optimizer is None else self.optimizer.optim
-        return state_memory(self.blueprint, optim, self.dtype.itemsize, self.layout).transient
 
 
 class Zero3Engine(PartitionedEngine, ZeroEngine):
