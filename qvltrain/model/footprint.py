@@ -8,6 +8,7 @@ from qvltrain.model.blueprint import Blueprint
 from qvltrain.model.inputs import PassSize
 from qvltrain.model.layers import Recompute
 from qvltrain.model.network import Network
+from qvltrain.model.text import float8_blocks
 from qvltrain_kernels.cross_entropy import chunk_tokens
 
 
@@ -42,7 +43,8 @@ class Footprint:
     ) -> None:
         self.text, self.vision = blueprint.architecture.text, blueprint.architecture.vision
         self.element_size, self.uses_logits = element_size, uses_logits
-        self.sequence_size, self.float8 = sequence_size, blueprint.config.fp8
+        self.sequence_size = sequence_size
+        self.float8_blocks = float8_blocks(self.text) if blueprint.config.fp8 else range(0)
         self.trained = blueprint.counts(trained_only=True)
         self.head_trains = self.trained["language"] > 0 and blueprint.adapter is None
         self.drops_out = blueprint.adapter is not None and blueprint.adapter.settings.dropout > 0
@@ -67,9 +69,9 @@ class Footprint:
         # The first block's input, the last block's output and its norm.
         kept = peak = 3.0 * size.tokens * text.hidden * self.element_size
         working = size.tokens * (3 * text.mlp + 3 * text.hidden) * self.element_size
-        for level in plan.language:
-            peak = max(peak, kept + size.tokens * self._text_block(Recompute.NONE) + working)
-            kept += size.tokens * self._text_block(level)
+        for layer, level in enumerate(plan.language):
+            peak = max(peak, kept + size.tokens * self._text_block(layer, Recompute.NONE) + working)
+            kept += size.tokens * self._text_block(layer, level)
         return max(vision_peak, kept_vision + max(peak, kept + self._head(size.tokens)))
 
     def _ladder(self) -> Iterator[RecomputePlan]:
@@ -83,7 +85,7 @@ class Footprint:
                     levels[layer] = level
                     yield RecomputePlan(tuple(towers[0]), tuple(towers[1]))
 
-    def _text_block(self, level: Recompute) -> float:
+    def _text_block(self, layer: int, level: Recompute) -> float:
         """Bytes kept per token."""
         text = self.text
         queries, keys = text.heads * text.head_dim, text.kv_heads * text.head_dim
@@ -95,14 +97,13 @@ class Footprint:
             # A dropped copy and a byte mask for each adapter.
             share = 1 + 1 / self.element_size
             attention_inputs, mlp_inputs = share * (3 * text.hidden + queries), share * (2 * text.hidden + text.mlp)
-        elif self.float8 and self.trained["language"]:
-            # At every level; one byte each, but for adapters.
-            share = 1 / self.element_size if self.head_trains else 1
-            attention_inputs, mlp_inputs = share * (text.hidden + queries), share * (text.hidden + text.mlp)
         elif self.trained["language"] and level == Recompute.NONE:
             attention_inputs, mlp_inputs = text.hidden, text.hidden + text.mlp
         else:
             attention_inputs = mlp_inputs = 0
+        if layer in self.float8_blocks and self.trained["language"] and not self.drops_out:
+            # At every level; one byte each, but for adapters.
+            mlp_inputs = (text.hidden + text.mlp) / (self.element_size if self.head_trains else 1)
         return self._block(level, text.hidden, attention + attention_inputs, 2 * text.mlp + mlp_inputs)
 
     def _vision_block(self, level: Recompute) -> float:

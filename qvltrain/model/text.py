@@ -16,6 +16,11 @@ from qvltrain_kernels.swiglu import swiglu
 SELECTION_MULTIPLE = 64
 
 
+def float8_blocks(shape: TextShape) -> range:
+    """The blocks whose MLP `model.fp8` covers. Rounding in the outer blocks, as in attention, costs the loss most."""
+    return range(1, shape.layers - 1) or range(shape.layers)
+
+
 class TextAttention(nn.Module):
     def __init__(self, shape: TextShape, layer: int) -> None:
         super().__init__()

@@ -9,6 +9,7 @@ from qvltrain.errors import UserError
 from qvltrain.model.attention import choose_attention
 from qvltrain.model.layers import Linear
 from qvltrain.model.network import Network
+from qvltrain.model.text import float8_blocks
 from qvltrain.parallel.engine import Engine
 from qvltrain.parallel.ulysses import Ulysses
 from qvltrain_kernels import pointwise
@@ -33,7 +34,7 @@ def equip(engine: Engine, config: ModelConfig) -> str:
     if config.fp8:
         _check_float8(engine)
         use_float8(model)
-    return f"{model.ops.name} norms and activations, {attention} attention" + ", FP8 decoder products" * config.fp8
+    return f"{model.ops.name} norms and activations, {attention} attention" + ", FP8 MLPs" * config.fp8
 
 
 def _check_float8(engine: Engine) -> None:
@@ -46,6 +47,7 @@ def _check_float8(engine: Engine) -> None:
 
 
 def use_float8(model: Network) -> None:
-    for layer in model.language.modules():
-        if isinstance(layer, Linear):
-            layer.float8 = True
+    for number in float8_blocks(model.language.shape):
+        for layer in model.language.layers[number].get_submodule("mlp").modules():
+            if isinstance(layer, Linear):
+                layer.float8 = True
