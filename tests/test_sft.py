@@ -1,8 +1,10 @@
 """Whole SFT runs in one process, against transformers and PEFT."""
 
+import contextlib
 import json
 import logging
 import math
+import multiprocessing
 import runpy
 import shutil
 
@@ -250,3 +252,18 @@ def test_out_of_memory_names_the_keys(tmp_path, tiny_model, sft_rows):
 
     with pytest.raises(qvltrain.UserError, match=r"2\.00 GiB.*batch\.micro_tokens.*model\.recompute"):
         qvltrain.fit(make_config(tiny_model, sft_rows, tmp_path), module=Exhausted)
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_no_loader_worker_outlives_the_run(tmp_path, tiny_model, sft_rows, fails):
+    before, workers = set(multiprocessing.active_children()), set()
+
+    class Watch(L.Callback):
+        def on_train_batch_end(self, *_):
+            workers.update(set(multiprocessing.active_children()) - before)
+            if fails:
+                raise ZeroDivisionError
+
+    with pytest.raises(ZeroDivisionError) if fails else contextlib.nullcontext():
+        qvltrain.fit(make_config(tiny_model, sft_rows, tmp_path, data={"workers": 2}), callbacks=[Watch()])
+    assert [worker.exitcode for worker in workers] == [0, 0]

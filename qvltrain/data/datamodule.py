@@ -31,6 +31,7 @@ class DataModule(L.LightningDataModule):
         self.train_steps: StepBuilder
         self.val_steps: StepBuilder | None = None
         self.remaining = range(0)  # The step numbers still to train; the module sets them.
+        self._stream: EpochStream | None = None
 
     @functools.cached_property
     def encoder(self) -> RowEncoder:
@@ -67,7 +68,9 @@ class DataModule(L.LightningDataModule):
         self.val_steps = builder(val, training=False) if len(val) else None
 
     def train_dataloader(self) -> "EpochStream":
-        return EpochStream(self._loader(self.train_steps, self.remaining))
+        self._stop_workers()
+        self._stream = EpochStream(self._loader(self.train_steps, self.remaining))
+        return self._stream
 
     def val_dataloader(self) -> DataLoader | list:
         if self.val_steps is None:
@@ -77,6 +80,17 @@ class DataModule(L.LightningDataModule):
     def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
         # A step stays on the host; its micro-batches move one at a time.
         return batch
+
+    def teardown(self, stage: str) -> None:
+        self._stop_workers()
+
+    def on_exception(self, exception: BaseException) -> None:
+        self._stop_workers()
+
+    def _stop_workers(self) -> None:
+        if self._stream is not None:
+            self._stream.close()
+            self._stream = None
 
     def _loader(self, builder: Any, numbers: range) -> DataLoader:
         if self.trainer is None:
@@ -117,3 +131,9 @@ class EpochStream:
             yield step
             if step.ends_epoch:
                 return
+
+    def close(self) -> None:
+        """Left to the cycle collector, the queues would close first, and each worker would hold it up for 5 seconds."""
+        if self.steps is not None and self.loader.num_workers:
+            self.steps._shutdown_workers()  # type: ignore[attr-defined]
+        self.steps = None
