@@ -7,6 +7,7 @@ import math
 import multiprocessing
 import runpy
 import shutil
+import time
 
 import lightning as L
 import peft
@@ -16,6 +17,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import qvltrain
+from qvltrain.data.steps import StepBuilder
 from qvltrain.errors import RunFault
 from qvltrain.model.network import part_of
 from qvltrain.model.source import our_name
@@ -267,3 +269,22 @@ def test_no_loader_worker_outlives_the_run(tmp_path, tiny_model, sft_rows, fails
     with pytest.raises(ZeroDivisionError) if fails else contextlib.nullcontext():
         qvltrain.fit(make_config(tiny_model, sft_rows, tmp_path, data={"workers": 2}), callbacks=[Watch()])
     assert [worker.exitcode for worker in workers] == [0, 0]
+
+
+def test_a_stuck_loader_worker_is_ended_without_being_waited_for(tmp_path, tiny_model, sft_rows, monkeypatch):
+    build, outlasted = StepBuilder.__getitem__, []
+    monkeypatch.setattr(StepBuilder, "__getitem__", lambda self, n: build(self, n) if n < 3 else time.sleep(60))
+    join = multiprocessing.process.BaseProcess.join
+
+    def watched_join(worker, timeout=None):
+        join(worker, timeout)
+        outlasted.append(worker.is_alive())
+
+    class Fail(L.Callback):
+        def on_train_batch_end(self, *_):
+            monkeypatch.setattr(multiprocessing.process.BaseProcess, "join", watched_join)
+            raise ZeroDivisionError
+
+    with pytest.raises(ZeroDivisionError):
+        qvltrain.fit(make_config(tiny_model, sft_rows, tmp_path, data={"workers": 2}), callbacks=[Fail()])
+    assert outlasted == [False, False]

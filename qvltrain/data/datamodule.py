@@ -13,7 +13,7 @@ from qvltrain.data.encoders import RowEncoder, encoder_for
 from qvltrain.data.index import Index, load_indexes
 from qvltrain.data.steps import Step, StepBuilder, schedule_of
 from qvltrain.data.template import Template
-from qvltrain.data.worker_signals import leave_signals_to_the_rank
+from qvltrain.data.worker_signals import leave_signals_to_the_rank, stop_workers
 from qvltrain.data.workers import usable_cores
 from qvltrain.demo import ensure_demo
 from qvltrain.errors import UserError
@@ -135,5 +135,5 @@ class EpochStream:
     def close(self) -> None:
         """Left to the cycle collector, the queues would close first, and each worker would hold it up for 5 seconds."""
         if self.steps is not None and self.loader.num_workers:
-            self.steps._shutdown_workers()  # type: ignore[attr-defined]
+            stop_workers(self.steps)
         self.steps = None

@@ -1,12 +1,14 @@
-"""Keeps loader workers alive through a signal to the whole job, so that their rank can finish its step and save."""
+"""When loader workers end: at their rank's word, not at a signal to the whole job, so that the rank can still save."""
 
 import multiprocessing
 import os
 import signal
 import threading
+from typing import Any
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 SECONDS_BETWEEN_LOOKS = 0.2
+SECONDS_TO_FINISH = 1.0
 
 
 def leave_signals_to_the_rank(worker: int) -> None:
@@ -15,6 +17,22 @@ def leave_signals_to_the_rank(worker: int) -> None:
     if rank is not None and hasattr(signal, "sigtimedwait"):
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         threading.Thread(target=_follow, args=(rank.pid, os.getppid()), daemon=True).start()
+
+
+def stop_workers(iterator: Any) -> None:
+    """Ends a DataLoader iterator's workers. PyTorch alone would wait 5 seconds for each busy one in turn."""
+
+    def terminate() -> None:
+        for worker in iterator._workers:
+            worker.terminate()
+
+    # Not at once: the thread that pins memory must first stop reading from them.
+    deadline = threading.Timer(SECONDS_TO_FINISH, terminate)
+    deadline.start()
+    try:
+        iterator._shutdown_workers()
+    finally:
+        deadline.cancel()
 
 
 def _follow(rank: int, parent: int) -> None:

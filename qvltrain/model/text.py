@@ -12,7 +12,7 @@ from qvltrain.model.layers import Block, Context, Linear, Remake, RMSNorm, Table
 from qvltrain_kernels.rope import rope_triple
 from qvltrain_kernels.swiglu import swiglu
 
-# A selection of tokens is padded to this, so that compiled and FP8 kernels meet no new kind of shape.
+# A selection of tokens is padded to this, so that the kernels meet no new kind of shape.
 SELECTION_MULTIPLE = 64
 
 
