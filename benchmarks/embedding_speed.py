@@ -24,7 +24,7 @@ from sentence_transformers import SentenceTransformer
 import qvltrain
 
 WANTED_RATIO, LEAST_COSINE = 2.0, 0.99
-FEW = 4
+FEW, WARM_UP = 4, 128
 Inputs = list[dict[str, str]]
 
 
@@ -58,7 +58,7 @@ def predict(model: Path, work: Path, inputs: Inputs) -> np.ndarray:
 def timed(embed: Callable[[Inputs], np.ndarray], inputs: Inputs) -> tuple[float, np.ndarray]:
     """Inputs per second, and the vectors. The first run compiles the kernels."""
     seconds = []
-    for part in (inputs, inputs[:FEW], inputs):
+    for part in (inputs[:WARM_UP], inputs[:FEW], inputs):
         start = time.perf_counter()
         vectors = embed(part)
         seconds.append(time.perf_counter() - start)

@@ -1,20 +1,29 @@
 """Times `qvltrain predict` beside `swift infer` with its transformers back end, on one GPU.
 
-    python -m benchmarks.predict_speed WORK_DIR --swift PYTHON [--size 2b] [--rows 1000] [--batch-sizes 16 32 64 128]
+    python -m benchmarks.predict_speed WORK_DIR --swift PYTHON [--size 2b] [--rows 1000] [--patience 5]
 
 WORK_DIR holds `data` and the model from benchmarks.speed.inputs. The prompts are the first `sft` rows without their
 last answers. Random weights never stop, so both sides end an answer at a length from 16 to 512 tokens that follows from
 its prompt's length. The time runs from the loaded model to the written file, each side in a process of its own.
+
+ms-swift first tries one batch of 16 prompts, and doubles the batch while that is faster. With `--patience N` it
+is stopped at N times our seconds, which shows a ratio of at least N without the wait for its end.
 """
 
 import argparse
+import contextlib
+import copy
+import functools
 import itertools
 import json
+import math
 import os
 import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +31,7 @@ import torch
 from torch import Tensor
 
 SHORTEST = 16
+SMALLEST_BATCH = 16
 IMAGE_TOKENS = 2048
 MARK = "RESULT "
 
@@ -63,43 +73,65 @@ def time_ours(model: Path, rows: Path, output: Path, longest: int) -> dict[str, 
     return result | {"seconds": result["seconds"] + time.perf_counter()}
 
 
-def time_swift(
-    model: Path, rows: Path, output: Path, longest: int, batch_size: int, attention: str
-) -> dict[str, float]:
-    os.environ["IMAGE_MAX_TOKEN_NUM"] = str(IMAGE_TOKENS)
-    from swift.pipelines.infer.infer import SwiftInfer
+class TimedSwift:
+    """`swift infer`, with answers of the set lengths, and a deadline."""
 
-    flags = f"--model_type qwen3_vl --template qwen3_vl --infer_backend transformers --attn_impl {attention}"
-    flags += f" --stream false --temperature 0 --max_new_tokens {longest} --max_batch_size {batch_size}"
-    job = SwiftInfer([*flags.split(), "--model", str(model), "--val_dataset", str(rows), "--result_path", str(output)])
-    network, result = job.infer_engine.model, {"tokens": 0.0}
-    generate = network.generate
+    def __init__(self, model: Path, rows: Path, output: Path, longest: int, attention: str) -> None:
+        os.environ["IMAGE_MAX_TOKEN_NUM"] = str(IMAGE_TOKENS)
+        from swift.pipelines.infer.infer import SwiftInfer
 
-    def limited_generate(*arguments: Any, **options: Any) -> Any:
+        flags = f"--model_type qwen3_vl --template qwen3_vl --infer_backend transformers --attn_impl {attention}"
+        flags += f" --stream false --temperature 0 --max_new_tokens {longest}"
+        files = ["--model", str(model), "--val_dataset", str(rows), "--result_path", str(output)]
+        self.job, self.longest = SwiftInfer([*flags.split(), *files]), longest
+        self.rows = [json.loads(line) for line in rows.read_text().splitlines()]
+        network = self.job.infer_engine.model
+        self.generate, network.generate = network.generate, self._generate
+
+    def _generate(self, *arguments: Any, **options: Any) -> Any:
         mask = options["attention_mask"]
-        ends = mask.shape[1] + answer_length(mask.sum(1), longest)
-        options["stopping_criteria"].append(lambda ids, *_, **__: ids.shape[1] >= ends)
-        generated = generate(*arguments, **options)
-        result["tokens"] += int((generated["sequences"][:, mask.shape[1] :] != job.tokenizer.pad_token_id).sum())
+        lengths = answer_length(mask.sum(1), self.longest)
+
+        def ended(ids: Tensor, *_: Any, **__: Any) -> Tensor:
+            if time.perf_counter() > self.deadline:
+                raise TimeoutError
+            return ids.shape[1] >= mask.shape[1] + lengths
+
+        options["stopping_criteria"].append(ended)
+        generated = self.generate(*arguments, **options)
+        self.done.update(rows=len(mask), tokens=int(lengths.sum()))
         return generated
 
-    network.generate = limited_generate
-    start = time.perf_counter()
-    job.main()
-    return result | {"seconds": time.perf_counter() - start}
+    def _timed(self, work: Callable[[], Any], batch_size: int, seconds: float) -> dict[str, float]:
+        self.job.infer_engine.max_batch_size, self.done = batch_size, Counter()
+        start = time.perf_counter()
+        self.deadline = start + seconds
+        with contextlib.suppress(TimeoutError, torch.OutOfMemoryError):
+            work()
+        return {"batch_size": batch_size, **self.done, "seconds": time.perf_counter() - start}
+
+    def best_batch_size(self) -> int:
+        config, size, seconds = self.job.args.get_request_config(), SMALLEST_BATCH, math.inf
+        while size <= len(self.rows):
+            trial = self._timed(
+                functools.partial(self.job.infer, copy.deepcopy(self.rows[:size]), config), size, seconds
+            )
+            print(f"\nms-swift, one batch: {json.dumps(trial)}", flush=True)
+            if "rows" not in trial:
+                break
+            size, seconds = 2 * size, 2 * trial["seconds"]
+        return size // 2
+
+    def run(self, seconds: float) -> dict[str, float]:
+        return self._timed(self.job.main, self.best_batch_size(), seconds)
 
 
-def measure(python: str, name: str, *flags: str) -> float | None:
-    """The seconds of one side, or None where it failed, as a batch that is too large will."""
-    command = [python, "-m", "benchmarks.predict_speed", *sys.argv[1:], *flags]
-    done = subprocess.run(command, capture_output=True, text=True)
-    lines = [line.removeprefix(MARK) for line in done.stdout.splitlines() if line.startswith(MARK)]
-    if not lines:
-        print(f"{name}: failed:\n{done.stderr[-1000:]}", flush=True)
-        return None
-    result = json.loads(lines[0])
-    print(f"{name}: {result['seconds']:.1f} s for {result['tokens']:,.0f} new tokens", flush=True)
-    return result["seconds"]
+def measure(python: str, *flags: str) -> dict[str, float]:
+    done = subprocess.run(
+        [python, "-m", "benchmarks.predict_speed", *sys.argv[1:], *flags], stdout=subprocess.PIPE, text=True, check=True
+    )
+    print(*(line for line in done.stdout.splitlines() if line.startswith(("ms-swift", MARK))), sep="\n", flush=True)
+    return json.loads(done.stdout.rpartition(MARK)[2].splitlines()[0])
 
 
 def run_side(arguments: argparse.Namespace, folder: Path) -> dict[str, float]:
@@ -107,7 +139,9 @@ def run_side(arguments: argparse.Namespace, folder: Path) -> dict[str, float]:
         for row in map(json.loads, itertools.islice(source, arguments.rows)):
             print(json.dumps({"messages": row["messages"][:-1], "images": row["images"]}), file=prompts)
     job = arguments.work / arguments.size, folder / "prompts.jsonl", folder / "output.jsonl", arguments.longest
-    return time_ours(*job) if arguments.side == "ours" else time_swift(*job, int(arguments.side), arguments.attention)
+    if arguments.side == "ours":
+        return time_ours(*job)
+    return TimedSwift(*job, arguments.attention).run(arguments.patience * float(arguments.side))
 
 
 def main() -> None:
@@ -117,19 +151,19 @@ def main() -> None:
     parser.add_argument("--size", default="2b")
     parser.add_argument("--rows", type=int, default=1000)
     parser.add_argument("--longest", type=int, default=512, help="of the answers, in tokens")
-    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[16, 32, 64, 128], help="ms-swift's")
+    parser.add_argument("--patience", type=float, default=math.inf, help="ms-swift's time, as a multiple of ours")
     parser.add_argument("--attention", default="sdpa", help="ms-swift's --attn_impl")
-    parser.add_argument("--side", help=argparse.SUPPRESS)
+    parser.add_argument("--side", help=argparse.SUPPRESS)  # "ours", or for ms-swift our seconds
     arguments = parser.parse_args()
     if arguments.side is not None:
         with tempfile.TemporaryDirectory() as folder:
             print(f"\n{MARK}{json.dumps(run_side(arguments, Path(folder)))}")
         return
     print(torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU", flush=True)
-    ours = measure(sys.executable, "qvltrain", "--side=ours")
-    theirs = [measure(arguments.swift, f"ms-swift, batch {size}", f"--side={size}") for size in arguments.batch_sizes]
-    if ours and any(theirs):
-        print(f"qvltrain is {min(filter(None, theirs)) / ours:.1f} times as fast as ms-swift at its best batch size")
+    ours = measure(sys.executable, "--side=ours")["seconds"]
+    theirs = measure(arguments.swift, f"--side={ours}")
+    rows, ratio = theirs.get("rows", 0), theirs["seconds"] / ours
+    print(f"In {ratio:.1f} times our {ours:.1f} s, ms-swift answered {rows} of {arguments.rows} prompts")
 
 
 if __name__ == "__main__":
