@@ -3,8 +3,8 @@
     python -m benchmarks.embedding_speed --model WORK/2b --data WORK/data/embed.jsonl
 
 `benchmarks.speed.inputs` writes both. Each side reads the same picture files and gets the same prompt and precision. A
-time is that of all inputs less that of a few, which leaves out loading the model. sentence-transformers gets its best
-batch size. The exit status is 1 if the vectors differ, or if `predict` is less than twice as fast.
+time is that of all inputs less that of a few, which leaves out loading the model. sentence-transformers gets the batch
+size that is fastest on 128 inputs. The exit status is 1 if the vectors differ, or if `predict` is not twice as fast.
 """
 
 import argparse
@@ -24,8 +24,9 @@ from sentence_transformers import SentenceTransformer
 import qvltrain
 
 WANTED_RATIO, LEAST_COSINE = 2.0, 0.99
-FEW, WARM_UP = 4, 128
+FEW, TRIAL = 4, 128
 Inputs = list[dict[str, str]]
+Embed = Callable[[Inputs], np.ndarray]
 
 
 def read_inputs(path: Path) -> Inputs:
@@ -55,14 +56,18 @@ def predict(model: Path, work: Path, inputs: Inputs) -> np.ndarray:
     return np.array([json.loads(line)["embedding"] for line in output.read_text().splitlines()])
 
 
-def timed(embed: Callable[[Inputs], np.ndarray], inputs: Inputs) -> tuple[float, np.ndarray]:
+def seconds_of(embed: Embed, inputs: Inputs) -> tuple[float, np.ndarray]:
+    start = time.perf_counter()
+    vectors = embed(inputs)
+    return time.perf_counter() - start, vectors
+
+
+def timed(embed: Embed, inputs: Inputs) -> tuple[float, np.ndarray]:
     """Inputs per second, and the vectors. The first run compiles the kernels."""
-    seconds = []
-    for part in (inputs[:WARM_UP], inputs[:FEW], inputs):
-        start = time.perf_counter()
-        vectors = embed(part)
-        seconds.append(time.perf_counter() - start)
-    return (len(inputs) - FEW) / (seconds[2] - seconds[1]), vectors
+    embed(inputs[:FEW])
+    loading = seconds_of(embed, inputs[:FEW])[0]
+    seconds, vectors = seconds_of(embed, inputs)
+    return (len(inputs) - FEW) / (seconds - loading), vectors
 
 
 def main() -> None:
@@ -80,14 +85,16 @@ def main() -> None:
         }
         runs = {side: timed(embed, inputs) for side, embed in ours.items()}
         theirs = SentenceTransformer(str(model), model_kwargs={"dtype": torch.bfloat16 if on_gpu else torch.float32})
-        sizes = {
-            size: timed(functools.partial(theirs.encode, batch_size=size), inputs) for size in arguments.batch_sizes
-        }
-    best, expected = max(sizes.values(), key=lambda run: run[0])
+        encoders = {size: functools.partial(theirs.encode, batch_size=size) for size in arguments.batch_sizes}
+        theirs.encode(inputs[:FEW])
+        trials = {size: TRIAL / seconds_of(encode, inputs[:TRIAL])[0] for size, encode in encoders.items()}
+        best_size = max(trials, key=trials.__getitem__)
+        best, expected = timed(encoders[best_size], inputs)
     results: dict[str, Any] = {
         "device": torch.cuda.get_device_name() if on_gpu else "cpu",
         "inputs_per_s": {side: rate for side, (rate, _) in runs.items()},
-        "sentence_transformers_inputs_per_s": {size: rate for size, (rate, _) in sizes.items()},
+        "sentence_transformers_inputs_per_s": best,
+        "its_trials_by_batch_size": trials,
         "ratio": runs["predict"][0] / best,
         "least_cosine": min(float((vectors * expected).sum(1).min()) for _, vectors in runs.values()),
     }

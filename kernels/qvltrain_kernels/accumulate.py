@@ -3,6 +3,7 @@
 A step's first term overwrites the last step's sum, which saves writing zeros and reading them again.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -51,6 +52,12 @@ def finish_sum(weight: Any) -> None:
     """Makes `main_grad` right for a weight that no pass reached."""
     if begin_term(weight):
         weight.main_grad.zero_()
+
+
+def open_sums(weights: Iterable[Any]) -> None:
+    """The same for many at once, so that every further term adds, as those of a recorded pass do."""
+    if stale := [weight.main_grad for weight in weights if begin_term(weight)]:
+        torch._foreach_zero_(stale)
 
 
 def add_term_(weight: Any, gradient: Tensor, scale: Tensor | None = None) -> None:

@@ -1,8 +1,8 @@
 """Attention within each segment of a flat token stream. Tensors are [tokens, heads, head_dim]."""
 
-import functools
 import itertools
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -16,39 +16,45 @@ class Segments:
     """Consecutive runs of tokens that attend only within themselves. Lengths stay on the host."""
 
     lengths: list[int]
-    _cache: dict[tuple, Tensor] = field(default_factory=dict, repr=False, compare=False)
+    tables: dict[tuple, Tensor] = field(default_factory=dict, repr=False, compare=False)
 
     @property
     def longest(self) -> int:
         return max(self.lengths)
 
-    @functools.cached_property
-    def first_pages(self) -> list[int]:
-        """Where each segment starts if it takes whole pages of PAGE tokens; and then the number of pages."""
-        return list(itertools.accumulate((-(-length // PAGE) for length in self.lengths), initial=0))
+    @property
+    def pages(self) -> int:
+        """How many there are if each segment takes whole pages of PAGE tokens."""
+        return self._first_pages()[-1]
 
     def offsets(self, device: torch.device) -> Tensor:
         """int32 [segments + 1]"""
-        if (device,) not in self._cache:
-            self._remember((device,), list(itertools.accumulate(self.lengths, initial=0)))
-        return self._cache[device,]
+        return self._table(device)
 
     def blocks(self, device: torch.device, size: int, work: str) -> Tensor:
         """int32 [blocks, 4]: segment start, length, offset within it and first page; the costliest block first.
 
         A block's work is what lies "before" it in its segment, "after" it, or "all" of the segment.
         """
-        key = (device, size, work)
-        if key not in self._cache:
-            starts = itertools.accumulate(self.lengths, initial=0)
-            places = zip(starts, self.lengths, self.first_pages)
-            blocks = [(start, n, offset, page) for start, n, page in places for offset in range(0, n, size)]
-            cost = {"before": lambda b: b[2], "after": lambda b: b[1] - b[2], "all": lambda b: b[1]}[work]
-            self._remember(key, sorted(blocks, key=cost, reverse=True))
-        return self._cache[key]
+        return self._table(device, size, work)
 
-    def _remember(self, key: tuple, values: list) -> None:
-        self._cache[key] = torch.tensor(values, dtype=torch.int32).to(key[0], non_blocking=True)
+    def host_table(self, size: int | None = None, work: str = "all") -> Tensor:
+        """The blocks of this size; without one, the offsets."""
+        starts = list(itertools.accumulate(self.lengths, initial=0))
+        if size is None:
+            return torch.tensor(starts, dtype=torch.int32)
+        places = zip(starts, self.lengths, self._first_pages())
+        blocks = [(start, n, offset, page) for start, n, page in places for offset in range(0, n, size)]
+        cost = {"before": lambda b: b[2], "after": lambda b: b[1] - b[2], "all": lambda b: b[1]}[work]
+        return torch.tensor(sorted(blocks, key=cost, reverse=True), dtype=torch.int32)
+
+    def _table(self, device: torch.device, *kind: Any) -> Tensor:
+        if (device, *kind) not in self.tables:
+            self.tables[device, *kind] = self.host_table(*kind).to(device, non_blocking=True)
+        return self.tables[device, *kind]
+
+    def _first_pages(self) -> list[int]:
+        return list(itertools.accumulate((-(-length // PAGE) for length in self.lengths), initial=0))
 
 
 def attention_reference(query: Tensor, key: Tensor, value: Tensor, segments: Segments, causal: bool) -> Tensor:

@@ -271,7 +271,7 @@ class _Attention(torch.autograd.Function):
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, segments: Segments, causal: bool) -> Tensor:
         query, key, value = dense_heads(query), dense_heads(key), dense_heads(value)
         output = query.new_empty(query.shape)
-        log_sums = query.new_empty(query.shape[1], segments.first_pages[-1] * PAGE, dtype=torch.float32)
+        log_sums = query.new_empty(query.shape[1], segments.pages * PAGE, dtype=torch.float32)
         _launch(_forward, [query, output, log_sums, query.stride(0)], [key, value], log_sums, segments, causal)
         ctx.save_for_backward(query, key, value, output, log_sums)
         ctx.layout = segments, causal

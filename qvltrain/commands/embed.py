@@ -79,11 +79,13 @@ def embed(
             batch = collator(list(pack.values()), [(number, 0) for number in pack]).to(device)
         except MediaError as error:
             raise UserError(f"inputs[{error.row}]: {error}") from None
+        # Only now, so that the device has run the last pack while this one was prepared.
+        vectors[-1] = vectors[-1].cpu()
         # Triton launches on the current device.
         with torch.no_grad(), torch.cuda.device(device if device.type == "cuda" else -1):
             hidden = runtime.forward(batch, lambda hidden, head: hidden)[batch.targets.index]
-        vectors.append(shortened(hidden.float(), width or full_width).cpu())
-    table = torch.cat(vectors).numpy()
+        vectors.append(shortened(hidden.float(), width or full_width))
+    table = torch.cat([part.cpu() for part in vectors]).numpy()
     return table if items is inputs else table[0]
 
 

@@ -53,6 +53,7 @@ class ModelConfig:
     compile: bool | Literal["auto"] = option("auto", free=True)
     attention: Literal["auto", "flash_attn", "triton", "varlen", "sdpa"] = option("auto", free=True)
     fp8: bool = option(False, free=True)
+    cuda_graphs: bool | Literal["auto"] = option("auto", free=True)
     quantize: Literal["nf4"] | None = None
     router_loss: float = option(0.0, at_least=0)
     full: list[str] = option([])

@@ -12,10 +12,10 @@ from torch import Tensor
 from qvltrain.data.batches.collate import Collator
 from qvltrain.data.batches.schedule import first_fit
 from qvltrain.data.chat.sequence import UNROUTED, TokenSequence
-from qvltrain.generation.graphs import recorder
 from qvltrain.generation.sampling import Sampling, sample
 from qvltrain.models.layers.sublayer import Decoding, Heirs, Sublayer
 from qvltrain.models.network import Network
+from qvltrain.runtime.recorder import recorder
 from qvltrain_kernels.decode import DecodeLayout
 from qvltrain_kernels.dispatch import triton_runs_on
 

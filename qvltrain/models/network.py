@@ -52,34 +52,38 @@ class Network(nn.Module):
 
     def forward(self, batch: MicroBatch, head: Head, decoding: Decoding | None = None) -> Any:
         """`head` runs in here because a sharded output matrix is whole only during forward."""
-        wanted = head.index if isinstance(head, TargetHead) else None
-        angles = self.language.angles(batch.positions)
         assert decoding is None or batch.sharing is None, "a prefill fills the cache of each prompt from its own tokens"
-        context = Context(
-            *angles, batch.segments, self.attention, self.ops, self.sequence_group, decoding, wanted,
+        wanted = head.index if isinstance(head, TargetHead) else None
+        context = self.context(
+            batch.positions, batch.segments, decoding=decoding, wanted=wanted,
             sharing=batch.sharing, routing=batch.routing, picks=batch.picks,
         )  # fmt: skip
         if batch.pictures is None:
             hidden = self.language(batch.ids, context)
         else:
-            hidden = self.language(batch.ids, context, batch.pictures.slots, self._features(batch.pictures).unbind(1))
+            features = self.features(batch.pictures, self.encode)
+            hidden = self.language(batch.ids, context, batch.pictures.slots, features.unbind(1))
         return head(hidden, self.head_weight)
+
+    def context(self, positions: Tensor, segments: Segments, **further: Any) -> Context:
+        angles = self.language.angles(positions)
+        return Context(*angles, segments, self.attention, self.ops, self.sequence_group, **further)
 
     def decode(self, ids: Tensor, positions: Tensor, decoding: Decoding) -> Tensor:
         """The final hidden state of one new token for each sequence."""
         angles = self.language.angles(positions[:, None].expand(-1, 3))
         return self.language(ids, Context(*angles, Segments([len(ids)]), self.attention, self.ops, decoding=decoding))
 
-    def _features(self, pictures: Pictures) -> Tensor:
+    def features(self, pictures: Pictures, encode: Callable[[Pictures], Tensor]) -> Tensor:
         """The features of this rank's picture tokens. A stand-in picture yields none, but stays in the graph."""
         cache = self.picture_cache
-        features = self._encode(pictures) if cache is None else cache.features(pictures, self._encode)
+        features = encode(pictures) if cache is None else cache.features(pictures, encode)
         features = features.index_select(0, pictures.sources)
         if self.sequence_group is None:
             return features
         return self.sequence_group.exchange(features, pictures.send_counts, pictures.receive_counts)
 
-    def _encode(self, pictures: Pictures) -> Tensor:
+    def encode(self, pictures: Pictures) -> Tensor:
         assert self.visual is not None
         return self.visual(pictures, self.attention, self.ops)
 

@@ -12,6 +12,8 @@ from qvltrain_kernels.pointwise import Pointwise
 class Tower(nn.Module, ABC):
     """Its blocks are `blocks`, and its aligner is `merger` and `deepstack_merger_list`. Sizes are for one patch."""
 
+    replayable = False  # Whether it reads a picture's size from `segments` and `geometry` alone, as a CUDA graph needs.
+
     @abstractmethod
     def forward(self, pictures: Pictures, attention: Attention, ops: Pointwise) -> Tensor:
         """Features [tokens, levels, width]. Level 0 replaces a token's embedding, and level n joins after block n."""

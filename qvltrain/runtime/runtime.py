@@ -16,9 +16,10 @@ from qvltrain.parallel.layout import engine_for
 from qvltrain.parallel.mesh import Mesh
 from qvltrain.parallel.sizing import Layout, run_footprint
 from qvltrain.runtime.advice import Advisor
+from qvltrain.runtime.graph_policy import graphs_for, reserve_for_graphs
 from qvltrain.runtime.job import Job
 from qvltrain.runtime.kernels import choose_kernels
-from qvltrain.runtime.memory import PASS_TOKENS, RecomputeChooser, card_bytes
+from qvltrain.runtime.memory import GIB, PASS_TOKENS, RecomputeChooser, card_bytes, peak_gib
 from qvltrain.runtime.timing import Cluster
 
 
@@ -74,6 +75,7 @@ class Runtime:
         self.model = self.engine.model
         self.kernels = choose_kernels(self.engine, blueprint.config)
         self.recompute: RecomputeChooser | None = None
+        self.graphs = graphs_for(config, self.engine) if training else None
 
     def reference(self) -> "Runtime":
         """A second model, placed like this one, with the weights before training."""
@@ -91,12 +93,21 @@ class Runtime:
         footprint = run_footprint(self.config, self.blueprint, self.dtype.itemsize)
         setting = self.blueprint.config.recompute
         self.recompute = RecomputeChooser(setting, footprint, self.engine, self.placement.largest_pass)
+        if self.graphs is not None:
+            required = self.config.model.cuda_graphs is True
+            self.graphs.limit = reserve_for_graphs(self.recompute, self.placement.largest_pass, required)
 
     def forward(self, batch: MicroBatch, head: Head) -> Any:
         """`batch` must be on the device."""
         if self.recompute is not None:
             self.recompute.admit(batch.size)
+        if self.graphs is not None and self.graphs.takes(batch):
+            return self.graphs.forward(batch, head)
         return self.engine.forward(batch, head)
+
+    def peak_gib(self) -> float:
+        """Since the last call."""
+        return peak_gib(self.device) + (0 if self.graphs is None else self.graphs.kept_bytes / GIB)
 
     def seed(self, seed: int) -> None:
         """`torch.manual_seed` takes milliseconds, as it also notes the call stack for devices that are not in use."""

@@ -15,7 +15,6 @@ from qvltrain.data.batches.steps import Step
 from qvltrain.models.blueprint import Blueprint
 from qvltrain.models.flops import peak_flops
 from qvltrain.parallel.mesh import Mesh
-from qvltrain.runtime.memory import peak_gib
 from qvltrain.runtime.precision import working_dtype
 from qvltrain.runtime.runtime import Placement, Runtime
 from qvltrain.training.overrides import refuse_idle_hooks
@@ -109,7 +108,7 @@ class Run:
             "seconds": seconds,
             **self.times.figures(),
             "mfu": step.flops / seconds / self.peak_flops,
-            "peak_gib": peak_gib(runtime.device),
+            "peak_gib": runtime.peak_gib(),
             "local_params": self.local_parameters,
         }
         self.own_metrics.update(self.open_record)

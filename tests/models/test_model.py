@@ -82,7 +82,7 @@ def test_a_frozen_tower_saves_nothing_for_backward(tiny_model, sft_rows, freeze,
     engine, saved = direct.build_engine(tiny_model, freeze=freeze), []
     batch = direct.pack(engine, direct.sequences_of(tiny_model, read_jsonl(sft_rows)[:1]))
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
-        engine.model._encode(batch.pictures)
+        engine.model.encode(batch.pictures)
     assert bool(saved) == saves
 
 

@@ -19,6 +19,8 @@ class KVCache(NamedTuple):
 
 
 class SelfAttention(Mixer):
+    replayable = True
+
     def __init__(self, shape: TextShape, layer: int) -> None:
         super().__init__()
         self.shape, self.layer, self.heads = shape, layer, shape.heads

@@ -75,6 +75,8 @@ class Merger(nn.Module):
 
 
 class VisionModel(Tower):
+    replayable = True
+
     def __init__(self, shape: TowerShape) -> None:
         super().__init__()
         self.shape = shape

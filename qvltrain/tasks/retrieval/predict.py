@@ -11,6 +11,7 @@ from qvltrain.config.schema import ValidationConfig
 from qvltrain.data.batches.collate import Collator
 from qvltrain.data.batches.schedule import first_fit
 from qvltrain.errors import RunFault, UserError
+from qvltrain.models.inputs import MicroBatch
 from qvltrain.models.network import TargetHead
 from qvltrain.runtime.memory import forward_tokens
 from qvltrain.runtime.runtime import Runtime
@@ -32,32 +33,50 @@ class PooledPredictor(Predictor):
         """From the sequences' last hidden states, a row of numbers for each. A result is an example's rows, joined."""
 
     def run(self, runtime: Runtime, examples: Iterator[Example]) -> Generator[list[Example], None, None]:
+        """While the device runs one group, the host writes the one before it and collates the next."""
         capacity = forward_tokens(self.config.batch.micro_tokens, runtime.model)
-        batch: list[Example] = []
-        tokens = 0
-        for example in examples:
-            size = sum(map(len, example.sequences))
-            if batch and tokens + size > capacity:
-                yield self._finished(runtime, batch, capacity)
-                batch, tokens = [], 0
-            batch.append(example)
-            tokens += size
-        yield self._finished(runtime, batch, capacity)
-
-    def _finished(self, runtime: Runtime, examples: list[Example], capacity: int) -> list[Example]:
-        """It takes several passes only where one row's documents do not fit in one."""
-        sequences = [sequence for example in examples for sequence in example.sequences]
-        keys = [(row, number) for row, example in enumerate(examples) for number in range(len(example.sequences))]
         collate = Collator(runtime.model.architecture.vision)
-        outputs: dict[int, list[float]] = {}
-        for pack in first_fit(list(map(len, sequences)), capacity) if sequences else ():
-            pack.sort()  # so that a row's documents share their query
-            batch = collate([sequences[n] for n in pack], [keys[n] for n in pack]).to(runtime.device)
-            values = runtime.forward(batch, TargetHead(batch, self.pool))
+        running: list[Example] = []
+        outputs: list[tuple[list[int], Tensor]] = []
+        for group in _groups(examples, capacity):
+            passes = list(_passes(group, collate, capacity))
+            finished, running, outputs = self._finished(running, outputs), group, []
+            for pack, batch in passes:
+                batch = batch.to(runtime.device)
+                outputs.append((pack, runtime.forward(batch, TargetHead(batch, self.pool))))
+            if finished:
+                yield finished
+        yield self._finished(running, outputs)
+
+    def _finished(self, examples: list[Example], outputs: list[tuple[list[int], Tensor]]) -> list[Example]:
+        rows: dict[int, list[float]] = {}
+        for pack, values in outputs:
             if not values.isfinite().all():
                 raise RunFault("the model's output is not finite; check its weights, or raise trainer.precision")
-            outputs.update(zip(pack, values.double().round(decimals=DECIMALS).tolist()))
-        in_order = (outputs[number] for number in range(len(sequences)))
+            rows.update(zip(pack, values.double().round(decimals=DECIMALS).tolist()))
+        in_order = (rows[number] for number in range(len(rows)))
         for example in examples:
             example.results[self.columns[0]] = [value for _ in example.sequences for value in next(in_order)]
         return examples
+
+
+def _groups(examples: Iterator[Example], capacity: int) -> Iterator[list[Example]]:
+    group: list[Example] = []
+    tokens = 0
+    for example in examples:
+        size = sum(map(len, example.sequences))
+        if group and tokens + size > capacity:
+            yield group
+            group, tokens = [], 0
+        group.append(example)
+        tokens += size
+    yield group
+
+
+def _passes(group: list[Example], collate: Collator, capacity: int) -> Iterator[tuple[list[int], MicroBatch]]:
+    """Each with the numbers of its sequences. There are several only where one row's documents do not fit in one."""
+    sequences = [sequence for example in group for sequence in example.sequences]
+    keys = [(row, number) for row, example in enumerate(group) for number in range(len(example.sequences))]
+    for pack in first_fit(list(map(len, sequences)), capacity) if sequences else ():
+        pack.sort()  # so that a row's documents share their query
+        yield pack, collate([sequences[n] for n in pack], [keys[n] for n in pack])

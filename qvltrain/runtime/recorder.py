@@ -10,7 +10,7 @@ HEADROOM_BYTES = 2 * 2**30
 
 
 class Recorder:
-    """All captures share a stream, and so a cuBLAS workspace, and a memory pool. Only the newest may be replayed."""
+    """All captures share a stream, and so a cuBLAS workspace, and a memory pool, where each overwrites the others."""
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.stream = device, torch.cuda.Stream(device)
