@@ -1,5 +1,7 @@
 """Stops a run whose own code treats the model in a way that the engine would pass over in silence."""
 
+import itertools
+
 import lightning as L
 import torch
 from torch import nn
@@ -16,12 +18,15 @@ class ModelGuard:
     def __init__(self, module: L.LightningModule, runtime: Runtime) -> None:
         self.module, self.runtime, self.model = module, runtime, runtime.model
         self.trained = set(runtime.blueprint.trained)
+        # Walking the model takes as long as a tenth of a small step.
+        self.weights = list(self.model.named_parameters())
+        self.layers = list(self.model.language.named_modules(prefix="language"))
         self.steps = 0
         self.sums: dict[str, float] | None = self._sums()
         self.fired: dict[str, bool] = {}
 
     def before_step(self) -> None:
-        for name, value in self.model.named_parameters():
+        for name, value in self.weights:
             if value.requires_grad != (name in self.trained):
                 raise UserError(
                     f"requires_grad of {name} was set to {value.requires_grad} after the model was built; choose what "
@@ -36,7 +41,7 @@ class ModelGuard:
                     "change it in the model's files, or through an optimiser"
                 )
         # The tower does not run in every step.
-        for name, layer in self.model.language.named_modules(prefix="language"):
+        for name, layer in self.layers:
             if name not in self.fired and _has_users_forward_hook(layer):
                 self.fired[name] = False
                 layer.register_forward_pre_hook(lambda *_, name=name: self.fired.update({name: True}))
@@ -47,9 +52,11 @@ class ModelGuard:
                 f"a forward hook on {name} never fires, as that layer is fused with its neighbours; "
                 "hook a block, its self_attn or its mlp, or use hidden_loss"
             )
-        own = set(self.model.parameters())
-        for name, value in self.module.named_parameters():
-            if value not in own and value.grad is not None:
+        beside = (
+            child.named_parameters(name) for name, child in self.module.named_children() if child is not self.model
+        )
+        for name, value in itertools.chain(self.module.named_parameters(recurse=False), *beside):
+            if value.grad is not None and value not in set(self.model.parameters()):
                 raise UserError(
                     f"{type(self.module).__name__}.{name}: it gets a gradient, but only self.model is trained and "
                     "saved; freeze it with requires_grad_(False)"
