@@ -49,13 +49,14 @@ def project(
     # The matmuls come after the node has saved its inputs. Activation checkpointing stops replaying a region once
     # everything is saved, so it skips the region's last matmul.
     with torch.set_grad_enabled(False):
-        for output, projection, low_rank in zip(outputs, projections, _split_by_rank(down, projections)):
-            if projection.bias is None:
-                torch.mm(x, dense(projection.weight).t(), out=output)
-            else:
-                torch.addmm(projection.bias, x, dense(projection.weight).t(), out=output)
-            if projection.lora_b is not None:
-                output.addmm_(low_rank, projection.lora_b.t(), alpha=projection.lora_scale)
+        for output, (weight, bias, _, lora_b, scale), low_rank in zip(
+            outputs, projections, _split_by_rank(down, projections)
+        ):
+            start, beta = (output, 0) if bias is None else (bias, 1)
+            if lora_b is not None:
+                # The thin matmul goes first: the wide one has time to read the sum so far, and the thin one has not.
+                start, beta = torch.addmm(start, low_rank, lora_b.t(), beta=beta, alpha=scale, out=output), 1
+            torch.addmm(start, x, dense(weight).t(), beta=beta, out=output)
     return outputs
 
 
@@ -101,14 +102,15 @@ def adjoining(matrices: Sequence[Tensor], dim: int) -> Tensor | None:
     return first if len(matrices) == 1 else first.as_strided(shape, first.stride())
 
 
-def _input_gradient(grad_outputs: Sequence[Tensor], weights: Sequence[Weight]) -> Tensor:
+def _input_gradient(grad_outputs: Sequence[Tensor], weights: Sequence[Weight], total: Tensor | None) -> Tensor:
+    """Added to `total`, if there is one."""
     plain = [weight for weight in weights if isinstance(weight, Tensor)]
     grads, joined = adjoining(grad_outputs, 1), adjoining(plain, 0) if len(plain) == len(weights) else None
     if grads is not None and joined is not None:
-        return grads @ joined
-    total = grad_outputs[0] @ dense(weights[0])
-    for grad, weight in zip(grad_outputs[1:], weights[1:]):
-        total.addmm_(grad, dense(weight))
+        grad_outputs, weights = [grads], [joined]
+    for grad, weight in zip(grad_outputs, weights):
+        total = grad @ dense(weight) if total is None else total.addmm_(grad, dense(weight))
+    assert total is not None
     return total
 
 
@@ -149,7 +151,6 @@ class _Project(torch.autograd.Function):
         if ctx.recompute_input is not None:
             x, ctx.recompute_input = ctx.recompute_input(), None
         projections: Sequence[Projection] = ctx.projections
-        grad_x = _input_gradient(grad_outputs, [p.weight for p in projections]) if ctx.needs_input_grad[0] else None
         grad_downs = []
         grads: list[Tensor | None] = [None] * (4 * len(projections))
         needed = ctx.needs_input_grad[4:]
@@ -165,12 +166,13 @@ class _Project(torch.autograd.Function):
                 if needed[4 * number + 3]:
                     grads[4 * number + 3] = weight_gradient(projection.lora_b, grad, low_rank, projection.lora_scale)
 
-        stacked_a = _stacked_lora_a(projections)
+        grad_x, stacked_a = None, _stacked_lora_a(projections)
         if stacked_a is not None:
-            grad_down = torch.cat(grad_downs, dim=1)
-            if grad_x is not None:
-                grad_x.addmm_(grad_down, stacked_a)
+            grad_down = grad_downs[0] if len(grad_downs) == 1 else torch.cat(grad_downs, dim=1)
+            grad_x = grad_down @ stacked_a if ctx.needs_input_grad[0] else None
             if any(needed[2::4]):
                 for number, grad_a in enumerate(_split_by_rank(grad_down.t() @ x, projections, dim=0)):
                     grads[4 * number + 2] = grad_a if needed[4 * number + 2] else None
+        if ctx.needs_input_grad[0]:
+            grad_x = _input_gradient(grad_outputs, [p.weight for p in projections], grad_x)
         return grad_x, None, None, None, *grads

@@ -61,8 +61,8 @@ class Network(nn.Module):
         if batch.pictures is None:
             hidden = self.language(batch.ids, context)
         else:
-            features = self.features(batch.pictures, self.encode)
-            hidden = self.language(batch.ids, context, batch.pictures.slots, features.unbind(1))
+            pictures = batch.pictures
+            hidden = self.language(batch.ids, context, pictures.slots, self.features(pictures, self.encode).unbind(1))
         return head(hidden, self.head_weight)
 
     def context(self, positions: Tensor, segments: Segments, **further: Any) -> Context:

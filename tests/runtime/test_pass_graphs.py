@@ -101,7 +101,7 @@ def test_a_users_hook_fires_in_every_pass(fit, device):
 @pytest.mark.parametrize("device", [pytest.param("cpu", marks=SLOW), pytest.param("cuda", marks=GPU)])
 def test_dropout_depends_on_the_seed_and_not_on_when_a_size_was_recorded(tiny_model, tmp_path, device):
     dtype = torch.float32 if device == "cpu" else torch.bfloat16
-    engine = direct.build_engine(tiny_model, device, dtype, lora=LoraConfig(rank=4, dropout=0.5))
+    engine = direct.build_engine(tiny_model, f"{device}:0", dtype, lora=LoraConfig(rank=4, dropout=0.5))
     engine.optimizer.working.normal_(std=0.1)
     graphs = PassGraphs(engine.model, run_again if device == "cpu" else Recorder(engine.device).record)
     graphs.limit = PassSize(4096, 4 * 4096)
