@@ -17,7 +17,7 @@ from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged
 from qvltrain_kernels.attention import PAGE, Segments
 from qvltrain_kernels.rope_triton import dense_heads
 
-HEAD_SIZES = (32, 64, 72, 128)
+HEAD_SIZES = (32, 64, 72, 80, 128)
 PAGE_TOKENS = tl.constexpr(PAGE)
 LOG2_E = tl.constexpr(1.4426950408889634)
 # The largest sums of weights that leave each weight in range, and room for its product with a value.
@@ -35,7 +35,7 @@ class Tiling(NamedTuple):
 # The first two write the statistics, so they must hold at least as many tokens as the last streams.
 TILINGS = {
     64: (Tiling(128, 64, 4, 3), Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 3)),
-    72: (Tiling(128, 64, 4, 3), Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 3)),
+    80: (Tiling(128, 64, 4, 3), Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 3)),
     128: (Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 2), Tiling(64, 64, 4, 2)),
 }
 

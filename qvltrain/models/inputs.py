@@ -10,6 +10,7 @@ from torch import Tensor
 
 from qvltrain.models.routing import Routing
 from qvltrain_kernels.attention import Segments
+from qvltrain_kernels.branches import Branches
 
 
 class PassSize(NamedTuple):
@@ -79,6 +80,7 @@ class Sharing(Tensors):
     places: Tensor  # for each token of the stream, its first place in the expansion
     copies: Tensor  # all places, in the order of their tokens
     first_copies: Tensor  # for each token, where its places start in `copies`
+    branches: Branches  # the stream's own layout, for kernels that need no expansion
 
 
 @dataclass

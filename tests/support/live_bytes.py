@@ -12,6 +12,7 @@ from qvltrain.models.layers import host_stash
 from qvltrain.models.network import TargetHead
 from qvltrain_kernels import accumulate, cross_entropy, pointwise, rope, swiglu
 from qvltrain_kernels.attention import Segments
+from qvltrain_kernels.branches import Branches
 
 
 class LiveBytes(TorchDispatchMode):
@@ -97,6 +98,7 @@ def _batch(size: PassSize, labels, vision):
         pixels, features = empty(patches, 1, vision.patch, vision.patch, 3, dtype=torch.uint8), empty(patches // 4)
         pictures = Pictures(pixels, geometry, Segments([patches]), [(1, patches // 4)], [0], features, [], [], features)
     targets = Targets(empty(labels), empty(labels), empty(labels, dtype=torch.float32), None, None, {})
-    sharing = Sharing(empty(expanded), empty(tokens), empty(expanded), empty(tokens)) if expanded else None
+    tables = empty(expanded), empty(tokens), empty(expanded), empty(tokens)
+    sharing = Sharing(*tables, Branches.of([tokens], [0])) if expanded else None
     segments = Segments([expanded or tokens])
     return MicroBatch(empty(tokens), empty(tokens, 3), segments, pictures, targets, [], tokens, size, sharing)

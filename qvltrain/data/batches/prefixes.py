@@ -8,6 +8,7 @@ import torch
 
 from qvltrain.data.chat.sequence import TokenSequence
 from qvltrain.models.inputs import Sharing
+from qvltrain_kernels.branches import Branches
 
 # A pass that shares copies each mixer's inputs and mixes once more in backward, which a shorter text does not repay.
 LEAST_TOKENS, LEAST_SHARE = 32, 0.2
@@ -54,4 +55,5 @@ def sharing_of(lengths: Sequence[int], shared: Sequence[int]) -> Sharing | None:
     sources = np.concatenate(parts)
     copies = np.argsort(sources, kind="stable")
     first_copies = np.searchsorted(sources[copies], np.arange(tokens))
-    return Sharing(*map(torch.from_numpy, (sources, copies[first_copies], copies, first_copies)))
+    tables = map(torch.from_numpy, (sources, copies[first_copies], copies, first_copies))
+    return Sharing(*tables, branches=Branches.of(lengths, shared))

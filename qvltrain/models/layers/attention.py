@@ -1,10 +1,12 @@
 """Causal self-attention with grouped keys and values."""
 
+import dataclasses
 import math
 from typing import NamedTuple
 
 from torch import Tensor
 
+from qvltrain.models.layers.backends import takes_branches
 from qvltrain.models.layers.linear import Linear, RecomputeInput, linears
 from qvltrain.models.layers.norms import RMSNorm
 from qvltrain.models.layers.sublayer import Backward, Context, Mixer, dropped_copies
@@ -51,6 +53,8 @@ class SelfAttention(Mixer):
         # With more ranks than key heads, each rank gets a copy of the one that its queries use.
         if (copies := ranks // math.gcd(ranks, self.shape.kv_heads)) > 1:
             key, value = key.repeat_interleave(copies, 1), value.repeat_interleave(copies, 1)
+        if context.sharing is not None and takes_branches(context.attention, self.shape.head_dim):
+            context = dataclasses.replace(context, segments=context.sharing.branches, sharing=None)
         return context.mix(lambda q, k, v: context.attention(q, k, v, context.segments, True), query, key, value)
 
     def flops_per_pair(self) -> int:

@@ -1,0 +1,64 @@
+"""The layout of a stream that holds shared prefixes once, for causal attention."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from qvltrain_kernels.attention import Segments
+
+
+@dataclass
+class Branches(Segments):
+    """A forest of segments, in depth-first order. A segment also attends to all tokens of its ancestors."""
+
+    parents: list[int | None] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, lengths: Sequence[int], shared: Sequence[int]) -> "Branches":
+        """For sequences that each leave out their first `shared` tokens, which the one before has too."""
+        starts = list(itertools.accumulate((length - prefix for length, prefix in zip(lengths, shared)), initial=0))
+        prefix_ends = {}  # in the stream, by the sequence's start; 0 without a prefix
+        for number, prefix in enumerate(shared):
+            owner = number
+            while prefix and shared[owner] >= prefix:
+                owner -= 1
+            prefix_ends[starts[number]] = prefix and starts[owner] + prefix - shared[owner]
+        spans = list(itertools.pairwise(sorted({*starts, *prefix_ends.values()})))
+        by_end = {end: number for number, (_, end) in enumerate(spans)}
+        parents = [by_end.get(prefix_ends.get(start, start)) for start, _ in spans]
+        return cls([end - start for start, end in spans], parents=parents)
+
+    def blocks(self, device: torch.device, size: int, work: str) -> Tensor:
+        """int32 [blocks, 4]: segment start, length, offset within it and a link; the costliest block first.
+
+        For work "before" a block, the link is one more than a row of the segment's parent, or 0 for a root. For work
+        "after" it, the link counts the tokens of the segment's descendants, which follow it in the stream.
+        """
+        key = (device, size, work)
+        if key not in self._cache:
+            above, below = self._relatives()
+            blocks = [(number, offset) for number, n in enumerate(self.lengths) for offset in range(0, n, size)]
+            if work == "before":
+                blocks.sort(key=lambda block: -above[block[0]] - block[1])
+                rows = {number: row for row, (number, _) in enumerate(blocks, 1)}
+                links = [0 if parent is None else rows[parent] for parent in self.parents]
+            else:
+                assert work == "after", "prefixes are shared only under causal attention"
+                blocks.sort(key=lambda block: block[1] - self.lengths[block[0]] - below[block[0]])
+                links = below
+            starts = list(itertools.accumulate(self.lengths, initial=0))
+            self._remember(key, [(starts[n], self.lengths[n], offset, links[n]) for n, offset in blocks])
+        return self._cache[key]
+
+    def _relatives(self) -> tuple[list[int], list[int]]:
+        """For each segment, the tokens of its ancestors and those of its descendants."""
+        above, below = [0] * len(self.lengths), [0] * len(self.lengths)
+        children = [(number, parent) for number, parent in enumerate(self.parents) if parent is not None]
+        for number, parent in children:
+            above[number] = above[parent] + self.lengths[parent]
+        for number, parent in reversed(children):
+            below[parent] += below[number] + self.lengths[number]
+        return above, below
