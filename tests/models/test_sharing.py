@@ -4,13 +4,17 @@ import random
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from qvltrain.config.schema import LoraConfig
 from qvltrain.data.batches.collate import Collator
 from qvltrain.data.batches.prefixes import sharing_of
 from qvltrain.models.layers.block import Recompute
 from qvltrain.models.layers.sharing import on_expansion
+from qvltrain_kernels.attention import attention_reference
+from qvltrain_kernels.branches import Branches
 from tests.support import assert_close_tensors, direct
+from tests.support.branches import seen_by_queries
 from tests.support.prefixes import apart, random_rows
 from tests.support.qwen3_5 import needs_transformers, write_qwen3_5
 
@@ -39,6 +43,23 @@ def assert_sharing_changes_nothing(engine, seed, level):
 @pytest.mark.parametrize("seed", range(12))
 def test_losses_and_gradients_equal_the_unshared_ones(engines, seed):
     assert_sharing_changes_nothing(engines[seed % 2], seed, Recompute(seed // 2))
+
+
+@pytest.mark.parametrize("level", [Recompute.NONE, Recompute.FULL])
+def test_so_do_those_of_a_kernel_that_reads_prefixes_in_place(engines, monkeypatch, level):
+    layouts = set()
+
+    def attention(query, key, value, segments, causal):
+        layouts.add(type(segments))
+        if not isinstance(segments, Branches):
+            return attention_reference(query, key, value, segments, causal)
+        by_head, mask = (x.transpose(0, 1) for x in (query, key, value)), seen_by_queries(segments).bool()
+        return F.scaled_dot_product_attention(*by_head, mask, enable_gqa=True).transpose(0, 1)
+
+    monkeypatch.setattr(engines[0].model, "attention", attention)
+    monkeypatch.setattr("qvltrain.models.layers.attention.takes_branches", lambda *_: True)
+    assert_sharing_changes_nothing(engines[0], 0, level)
+    assert Branches in layouts
 
 
 @pytest.mark.slow
