@@ -309,6 +309,31 @@ def _query_step(
 
 
 @gluon.jit
+def _query_step2(
+    PLAN: gl.constexpr, PART: gl.constexpr, pipeline: Pipeline, count: int, held: gl.tuple, total: gl.tuple, pending: gl.base_value, last: gl.base_value
+) -> gl.tuple:
+    query, grad, log_sum, delta = held
+    key = await_tile(PLAN, pipeline, count)
+    await_tile(PLAN, pipeline, count + 1)
+    _take_turn(PLAN, PART)
+    scores = _start_inner(PLAN, pipeline, query, count)
+    weight_grads = _start_inner(PLAN, pipeline, grad, count + 1)
+    if pending is not None:
+        total = _start_sum(PLAN, total, pending, tile_at(pipeline.ring, place_of(PLAN, count - 2)))
+    _pass_turn(PLAN, PART)
+    weights = gl.exp2(_await_inner(PLAN, scores, 1 + (pending is not None)) * (PLAN.dim**-0.5 * LOG2_E) - log_sum[:, None])
+    if last is not None:
+        weights = gl.where(_columns(PLAN)[None, :] <= last[:, None], weights, 0.0)
+    _keep_order(PLAN, count)
+    score_grads = weights * (_await_inner(PLAN, weight_grads, 0 + (pending is not None)) - delta[:, None])
+    release(PLAN, pipeline, count + 1)
+    if pending is not None:
+        total = _await_sum(PLAN, total)
+        release(PLAN, pipeline, count - 2)
+    return count + 2, total, score_grads.to(key[0].dtype)
+
+
+@gluon.jit
 def _row_products(PLAN: gl.constexpr, left: gl.base_value, right: gl.base_value) -> gl.tensor:
     layout: gl.constexpr = _operand_layout(PLAN.streamed)
     sums = gl.sum(left.load(layout).to(gl.float32) * right.load(layout).to(gl.float32), 1)
@@ -341,8 +366,23 @@ def _query_block(
     last = gl.full_like(token, length - 1)
     if PLAN.causal:
         count = skip(PLAN, pipeline, count, 2 * gl.maximum(first - own, 0) // ROWS)
+        for _ in range(gl.maximum(first - own, 0) // ROWS):
+            _take_turn(PLAN, PART)
+            _pass_turn(PLAN, PART)
         first, last = gl.minimum(first, own), token
-    while length > 0:
+    if PLAN.early:
+        count, total, pending = _query_step2(PLAN, PART, pipeline, count, held, total, None, last - first)
+        while length > 0:
+            for _ in range(first // ROWS):
+                count, total, pending = _query_step2(PLAN, PART, pipeline, count, held, total, pending, None)
+            _start, length, link = parent(pipeline, link)
+            first, last = (length - 1) // ROWS * ROWS, gl.full_like(token, length - 1)
+            if length > 0:
+                count, total, pending = _query_step2(PLAN, PART, pipeline, count, held, total, pending, last - first)
+        total = _await_sum(PLAN, _start_sum(PLAN, total, pending, tile_at(pipeline.ring, place_of(PLAN, count - 2))))
+        release(PLAN, pipeline, count - 2)
+    else:
+      while length > 0:
         count, total = _query_step(PLAN, pipeline, count, held, total, last - first)
         for _ in range(first // ROWS):
             count, total = _query_step(PLAN, pipeline, count, held, total, None)
