@@ -31,27 +31,24 @@ class Branches(Segments):
         parents = [by_end.get(prefix_ends.get(start, start)) for start, _ in spans]
         return cls([end - start for start, end in spans], parents=parents)
 
-    def blocks(self, device: torch.device, size: int, work: str) -> Tensor:
-        """int32 [blocks, 4]: segment start, length, offset within it and a link; the costliest block first.
+    def host_table(self, size: int | None = None, work: str = "all") -> Tensor:
+        """Its last column holds links.
 
-        For work "before" a block, the link is one more than a row of the segment's parent, or 0 for a root. For work
-        "after" it, the link counts the tokens of the segment's descendants, which follow it in the stream.
+        For work "before" a block, a link is one more than a row of the segment's parent, or 0 for a root. For work
+        "after" it, a link counts the tokens of the segment's descendants, which follow it in the stream.
         """
-        key = (device, size, work)
-        if key not in self._cache:
-            above, below = self._relatives()
-            blocks = [(number, offset) for number, n in enumerate(self.lengths) for offset in range(0, n, size)]
-            if work == "before":
-                blocks.sort(key=lambda block: -above[block[0]] - block[1])
-                rows = {number: row for row, (number, _) in enumerate(blocks, 1)}
-                links = [0 if parent is None else rows[parent] for parent in self.parents]
-            else:
-                assert work == "after", "prefixes are shared only under causal attention"
-                blocks.sort(key=lambda block: block[1] - self.lengths[block[0]] - below[block[0]])
-                links = below
-            starts = list(itertools.accumulate(self.lengths, initial=0))
-            self._remember(key, [(starts[n], self.lengths[n], offset, links[n]) for n, offset in blocks])
-        return self._cache[key]
+        assert size is not None and work != "all", "only causal attention over blocks can follow branches"
+        above, below = self._relatives()
+        blocks = [(number, offset) for number, n in enumerate(self.lengths) for offset in range(0, n, size)]
+        if work == "before":
+            blocks.sort(key=lambda block: above[block[0]] + block[1], reverse=True)
+            rows = {number: row for row, (number, _) in enumerate(blocks, 1)}
+            links = [0 if parent is None else rows[parent] for parent in self.parents]
+        else:
+            blocks.sort(key=lambda block: self.lengths[block[0]] - block[1] + below[block[0]], reverse=True)
+            links = below
+        starts = list(itertools.accumulate(self.lengths, initial=0))
+        return torch.tensor([(starts[n], self.lengths[n], offset, links[n]) for n, offset in blocks], dtype=torch.int32)
 
     def _relatives(self) -> tuple[list[int], list[int]]:
         """For each segment, the tokens of its ancestors and those of its descendants."""
