@@ -16,13 +16,17 @@ from qvltrain_kernels.attention_triton import triton_attention
 from qvltrain_kernels.rope_triton import rotate, rotate_backward
 
 ROPE_TOKENS = 65536
+ROWS = [2600, 2100, 1900, 1700, 1500, 1400, 1300, 1200, 1000, 800, 500, 384]
 PICTURES = [4096, 2304, 3584, 1600, 4800, 2880, 3136, 2016, 5120, 2464]
 # lengths, query heads, key heads, head size, causal
 ATTENTION_CASES = {
-    "packed rows": ([2600, 2100, 1900, 1700, 1500, 1400, 1300, 1200, 1000, 800, 500, 384], 16, 8, 128, True),
+    "packed rows": (ROWS, 16, 8, 128, True),
+    "packed rows, head size 256": (ROWS, 8, 2, 256, True),
     "one long row": ([22528], 32, 8, 128, True),
     "pictures, head size 64": (PICTURES, 16, 16, 64, False),
     "pictures, head size 72": (PICTURES, 16, 16, 72, False),
+    "pictures, head size 80": (PICTURES, 16, 16, 80, False),
+    "windows, head size 80": ([64, 64, 64, 64, 48] * 105, 16, 16, 80, False),
 }
 random = functools.partial(torch.randn, device="cuda", dtype=torch.bfloat16)
 

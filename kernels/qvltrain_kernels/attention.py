@@ -8,8 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-PAGE = 128
-
 
 @dataclass
 class Segments:
@@ -22,19 +20,15 @@ class Segments:
     def longest(self) -> int:
         return max(self.lengths)
 
-    @property
-    def pages(self) -> int:
-        """How many there are if each segment takes whole pages of PAGE tokens."""
-        return self._first_pages()[-1]
-
     def offsets(self, device: torch.device) -> Tensor:
         """int32 [segments + 1]"""
         return self._table(device)
 
     def blocks(self, device: torch.device, size: int, work: str) -> Tensor:
-        """int32 [blocks, 4]: segment start, length, offset within it and first page; the costliest block first.
+        """int32 [blocks, 4]: segment start, length, offset within it, and 0 but for `Branches`; in the order of work.
 
-        A block's work is what lies "before" it in its segment, "after" it, or "all" of the segment.
+        A block's work is what lies "before" it in its segment, "after" it, or "all" of the segment. The cheapest
+        blocks come last. Blocks of queries stay with their segment, so that they find its keys in the GPU's cache.
         """
         return self._table(device, size, work)
 
@@ -43,18 +37,14 @@ class Segments:
         starts = list(itertools.accumulate(self.lengths, initial=0))
         if size is None:
             return torch.tensor(starts, dtype=torch.int32)
-        places = zip(starts, self.lengths, self._first_pages())
-        blocks = [(start, n, offset, page) for start, n, page in places for offset in range(0, n, size)]
-        cost = {"before": lambda b: b[2], "after": lambda b: b[1] - b[2], "all": lambda b: b[1]}[work]
+        blocks = [(start, n, offset, 0) for start, n in zip(starts, self.lengths) for offset in range(0, n, size)]
+        cost = (lambda b: b[1] - b[2]) if work == "after" else (lambda b: (b[1], b[0], b[2]))
         return torch.tensor(sorted(blocks, key=cost, reverse=True), dtype=torch.int32)
 
     def _table(self, device: torch.device, *kind: Any) -> Tensor:
         if (device, *kind) not in self.tables:
             self.tables[device, *kind] = self.host_table(*kind).to(device, non_blocking=True)
         return self.tables[device, *kind]
-
-    def _first_pages(self) -> list[int]:
-        return list(itertools.accumulate((-(-length // PAGE) for length in self.lengths), initial=0))
 
 
 def attention_reference(query: Tensor, key: Tensor, value: Tensor, segments: Segments, causal: bool) -> Tensor:

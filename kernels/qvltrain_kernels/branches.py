@@ -41,7 +41,9 @@ class Branches(Segments):
         above, below = self._relatives()
         blocks = [(number, offset) for number, n in enumerate(self.lengths) for offset in range(0, n, size)]
         if work == "before":
-            blocks.sort(key=lambda block: above[block[0]] + block[1], reverse=True)
+            roots = list(itertools.accumulate((0 if above[n] else n for n in range(len(above))), max))
+            trees = [(self.lengths[root] + below[root], root) for root in roots]
+            blocks.sort(key=lambda block: (trees[block[0]], above[block[0]] + block[1]), reverse=True)
             rows = {number: row for row, (number, _) in enumerate(blocks, 1)}
             links = [0 if parent is None else rows[parent] for parent in self.parents]
         else:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qvltrain_kernels.accumulate import add_term_, open_sums
-from qvltrain_kernels.attention import PAGE, Segments
+from qvltrain_kernels.attention import Segments
 
 Work = Callable[[], None]
 # (inputs, segments, the trained weights by name) -> one row for each token, or for each group of so many
@@ -26,10 +26,6 @@ class FixedSegments(Segments):
     def longest(self) -> int:
         return self.tokens
 
-    @property
-    def pages(self) -> int:
-        return self.tokens // PAGE + self.most
-
     def set(self, lengths: list[int]) -> None:
         """The padding, of which there must be some, is a segment of its own."""
         self.lengths = [*lengths, self.tokens - sum(lengths)]
@@ -40,7 +36,7 @@ class FixedSegments(Segments):
         table = super().host_table(size, work)
         if size is None:
             return F.pad(table, (0, self.most + 1 - len(table)), value=self.tokens)
-        return torch.cat([table, table[-1:].expand(self.tokens // size + self.most - len(table), -1)])
+        return F.pad(table, (0, 0, 0, self.tokens // size + self.most - len(table)))
 
 
 class Replay:

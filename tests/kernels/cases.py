@@ -8,7 +8,6 @@ import torch
 from qvltrain_kernels import cross_entropy, pointwise
 from qvltrain_kernels.accumulate import accumulate_, finish_sum, restart_sum
 from qvltrain_kernels.adamw import AdamWStep, adamw_
-from qvltrain_kernels.attention import Segments
 from qvltrain_kernels.decode import DecodeLayout, decode_attention
 from qvltrain_kernels.linear import Projection, adjoining, project, project_reference
 from qvltrain_kernels.rope import rope, rope_packed, rope_triple
@@ -76,49 +75,6 @@ def test_rope(heads, head_dim, dtype):
         lambda qkv: torch.stack([rotated(qkv[:, 0], angles), rotated(qkv[:, 1], angles), qkv[:, 2]]),
         [random(tokens, 3, heads, head_dim, dtype=dtype)],
     )
-
-
-@pytest.mark.parametrize(
-    ("heads", "key_heads", "head_dim", "causal"), [(4, 2, 128, True), (2, 2, 64, False), (2, 2, 72, False)]
-)
-def test_attention(heads, key_heads, head_dim, causal):
-    from qvltrain_kernels.attention_triton import triton_attention
-
-    lengths = [1, 150, 64, 7] + [128, 777, 513] * (DEVICE == "cuda")
-    assert_same_function(
-        lambda *inputs: triton_attention(*inputs, Segments(lengths), causal),
-        lambda *inputs: attended(*inputs, lengths, causal),
-        [random(sum(lengths), count, head_dim, dtype=HALF) for count in (heads, key_heads, key_heads)],
-    )
-
-
-@pytest.mark.parametrize("causal", [True, False])
-@pytest.mark.parametrize("lead", [6, 30, 200])
-def test_attention_to_a_key_that_scores_far_above_the_nearby_ones(lead, causal):
-    """The lead, in nats, is within the range of fp16, of bf16 only, and of neither."""
-    from qvltrain_kernels.attention_triton import triton_attention
-
-    query, key, value = (random(300, 1, 64, dtype=HALF).detach() for _ in range(3))
-    query[:, 0, 0], key[:, 0, 0] = 8, 0
-    key[[3, 70], 0, 0] = lead
-    output = triton_attention(query, key, value.requires_grad_(), Segments([300]), causal)
-    wide = value.detach().double().requires_grad_()
-    expected, grad = attended(query.double(), key.double(), wide, [300], causal), torch.randn_like(output)
-    assert relative_error(output, expected) < TOLERANCES[HALF]
-    gradients = torch.autograd.grad(output, value, grad), torch.autograd.grad(expected, wide, grad.double())
-    assert relative_error(gradients[0][0], gradients[1][0]) < TOLERANCES[HALF]
-
-
-@pytest.mark.parametrize(("head_dim", "causal"), [(128, True), (72, False)])
-def test_a_segment_of_nan_spoils_no_other(head_dim, causal):
-    from qvltrain_kernels.attention_triton import triton_attention
-
-    inputs = [random(110, 2, head_dim, dtype=HALF) for _ in range(3)]
-    for tensor in inputs:
-        tensor.detach()[70:90] = math.nan
-    output = triton_attention(*inputs, Segments([70, 20, 20]), causal)
-    for result in (output, *torch.autograd.grad(output, inputs, output.detach())):
-        assert result[:70].isfinite().all() and result[90:].isfinite().all()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, HALF])

@@ -136,4 +136,3 @@ def test_fixed_tables_stay_in_place_and_hold_every_block(lengths, size):
         map(tuple, plain.blocks(cpu, size, "before").tolist())
     )
     assert offsets.unique().tolist() == plain.offsets(cpu).tolist()
-    assert fixed.pages >= plain.pages

@@ -19,7 +19,6 @@ Attention = Callable[[Tensor, Tensor, Tensor, Segments, bool], Tensor]
 # The module of each flash-attn generation, and the compute capabilities (major) on which we use it.
 FLASH_ATTN = {3: ("flash_attn_interface", (9,)), 4: ("flash_attn.cute", (9, 10, 11)), 2: ("flash_attn", (8, 9, 10, 12))}
 HOPPER = 9
-OUR_HEAD_SIZES = (32, 64, 72, 80, 128, 256)
 # At other head sizes, such as the larger vision tower's 72, releases of flash-attn 4 give wrong gradients.
 FLASH_ATTN_4_HEAD_MULTIPLE = 32
 # Larger heads, such as Qwen3.5's of 256, train in cuDNN and flash-attn 4 only in some releases and on some GPUs.
@@ -54,17 +53,21 @@ def flash_attention_4(
 
 def attention_by_shape(query: Tensor, key: Tensor, value: Tensor, segments: Segments, causal: bool) -> Tensor:
     """For Hopper without flash-attn 3: cuDNN for a long causal row that runs alone, our Triton kernel for the rest."""
-    from qvltrain_kernels.attention_gluon import gluon_attention
+    from qvltrain_kernels.attention_triton import HEAD_SIZES, triton_attention
 
     if causal and len(segments.lengths) == 1 and segments.longest >= LONG_ROW and query.shape[2] <= COMMON_HEAD_SIZE:
         return _long_row(query, key, value)
-    packed = gluon_attention if query.shape[2] in OUR_HEAD_SIZES else varlen_attention
+    packed = triton_attention if query.shape[2] in HEAD_SIZES else varlen_attention
     return packed(query, key, value, segments, causal)
 
 
 def takes_branches(attention: Attention, head_dim: int) -> bool:
     """Whether it reads shared prefixes in place, given `Branches` as its segments."""
-    return attention is attention_by_shape and head_dim in OUR_HEAD_SIZES
+    if attention is not attention_by_shape:
+        return False
+    from qvltrain_kernels.attention_triton import HEAD_SIZES
+
+    return head_dim in HEAD_SIZES
 
 
 def _long_row(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
