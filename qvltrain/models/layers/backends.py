@@ -61,6 +61,15 @@ def attention_by_shape(query: Tensor, key: Tensor, value: Tensor, segments: Segm
     return packed(query, key, value, segments, causal)
 
 
+def takes_branches(attention: Attention, head_dim: int) -> bool:
+    """Whether it reads shared prefixes in place, given `Branches` as its segments."""
+    if attention is not attention_by_shape:
+        return False
+    from qvltrain_kernels.attention_triton import HEAD_SIZES
+
+    return head_dim in HEAD_SIZES
+
+
 def _long_row(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     # Causal attention cannot see the padding at the end.
     padding = (0, 0, 0, 0, 0, -len(query) % LONG_ROW_MULTIPLE)
