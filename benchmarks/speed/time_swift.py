@@ -16,6 +16,7 @@ from typing import Any
 import torch
 import transformers
 
+from benchmarks.speed.fla_guard import lift_fla_guard
 from benchmarks.speed.length_reward import length_modulo_seven
 
 ON_GPU = torch.cuda.is_available()
@@ -59,6 +60,8 @@ def main() -> None:
     warmup, command, flags = int(sys.argv[1]), sys.argv[2], sys.argv[3:]
     meter = Meter()
     instrument(meter)
+    if ON_GPU and "qwen3_5" in flags:
+        lift_fla_guard()
     from swift.pipelines import rlhf_main, sft_main
     from swift.rewards import ORM, orms
 

@@ -103,9 +103,12 @@ def adjoining(matrices: Sequence[Tensor], dim: int) -> Tensor | None:
 
 def _input_gradient(grad_outputs: Sequence[Tensor], weights: Sequence[Weight]) -> Tensor:
     plain = [weight for weight in weights if isinstance(weight, Tensor)]
-    grads, joined = adjoining(grad_outputs, 1), adjoining(plain, 0) if len(plain) == len(weights) else None
-    if grads is not None and joined is not None:
-        return grads @ joined
+    # DeltaNet's last projection gets its gradient from another kernel than the first three.
+    for count in range(len(weights), 1, -1) if len(plain) == len(weights) else ():
+        grads, joined = adjoining(grad_outputs[:count], 1), adjoining(plain[:count], 0)
+        if grads is not None and joined is not None:
+            grad_outputs, weights = [grads, *grad_outputs[count:]], [joined, *weights[count:]]
+            break
     total = grad_outputs[0] @ dense(weights[0])
     for grad, weight in zip(grad_outputs[1:], weights[1:]):
         total.addmm_(grad, dense(weight))

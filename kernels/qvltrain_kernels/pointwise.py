@@ -16,14 +16,16 @@ from torch import Tensor
 GRAPHS_PER_FUNCTION = 64
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tensor:
+    """Multiplies by offset + weight. In 16 bits that sum would round most of a small weight away."""
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * weight).to(x.dtype)
+    gain = offset + weight.to(wide.dtype) if offset else weight
+    return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * gain).to(x.dtype)
 
 
-def add_rms_norm(x: Tensor, update: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def add_rms_norm(x: Tensor, update: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> tuple[Tensor, Tensor]:
     x = x + update
-    return x, rms_norm(x, weight, eps)
+    return x, rms_norm(x, weight, eps, offset)
 
 
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
@@ -95,11 +97,13 @@ def liger() -> Pointwise:
     from liger_kernel.ops.rms_norm import LigerRMSNormFunction
 
     # "gemma" casting is Liger's name for float32 arithmetic throughout.
-    def liger_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return LigerRMSNormFunction.apply(x, weight, eps, 0.0, "gemma", False, None)
+    def liger_rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tensor:
+        return LigerRMSNormFunction.apply(x, weight, eps, offset, "gemma", False, None)
 
-    def liger_add_rms_norm(x: Tensor, update: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-        normed, total = LigerFusedAddRMSNormFunction.apply(update, x, weight, eps, 0.0, "gemma", False)
+    def liger_add_rms_norm(
+        x: Tensor, update: Tensor, weight: Tensor, eps: float, offset: float = 0.0
+    ) -> tuple[Tensor, Tensor]:
+        normed, total = LigerFusedAddRMSNormFunction.apply(update, x, weight, eps, offset, "gemma", False)
         return total, normed
 
     def liger_add_layer_norm(x: Tensor, update: Tensor, *norm: Any) -> tuple[Tensor, Tensor]:

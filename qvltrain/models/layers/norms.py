@@ -1,6 +1,5 @@
 """Norms, each fused with the residual addition before it."""
 
-import torch
 from torch import Tensor, nn
 
 from qvltrain.models.layers.linear import parameter
@@ -8,6 +7,8 @@ from qvltrain_kernels.pointwise import Pointwise
 
 
 class RMSNorm(nn.Module):
+    offset = 0.0  # added to the weight
+
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()
         self.weight = parameter(width)
@@ -17,13 +18,10 @@ class RMSNorm(nn.Module):
         """x + update, and its norm."""
         if update is None:
             return x, self.of(x, ops)
-        return ops.add_rms_norm(x, update, self.gain(), self.eps)
+        return ops.add_rms_norm(x, update, self.weight, self.eps, self.offset)
 
     def of(self, x: Tensor, ops: Pointwise) -> Tensor:
-        return ops.rms_norm(x, self.gain(), self.eps)
-
-    def gain(self) -> Tensor:
-        return self.weight
+        return ops.rms_norm(x, self.weight, self.eps, self.offset)
 
     @staticmethod
     def weight_dividing_output(weight: Tensor, divisor: float) -> Tensor:
@@ -34,9 +32,7 @@ class RMSNorm(nn.Module):
 class OffsetRMSNorm(RMSNorm):
     """Multiplies by 1 + weight."""
 
-    def gain(self) -> Tensor:
-        # In 16 bits the sum would round most of a small weight away.
-        return 1 + self.weight.to(torch.promote_types(self.weight.dtype, torch.float32))
+    offset = 1.0
 
     @staticmethod
     def weight_dividing_output(weight: Tensor, divisor: float) -> Tensor:

@@ -1,6 +1,5 @@
 """Attention whose output is gated, and whose heads are rotated only in part."""
 
-import torch
 from torch import Tensor
 
 from qvltrain.models.layers.attention import SelfAttention
@@ -8,7 +7,7 @@ from qvltrain.models.layers.linear import Linear, RecomputeInput, linears
 from qvltrain.models.layers.norms import OffsetRMSNorm
 from qvltrain.models.layers.sublayer import Backward, Context
 from qvltrain.models.shapes import TextShape
-from qvltrain_kernels.rope import rope
+from qvltrain_kernels.gates import sigmoid_gate, split_and_rotate
 
 
 class GatedAttention(SelfAttention):
@@ -23,23 +22,16 @@ class GatedAttention(SelfAttention):
         self.q_norm, self.k_norm = OffsetRMSNorm(shape.head_dim, shape.eps), OffsetRMSNorm(shape.head_dim, shape.eps)
 
     def forward(self, x: Tensor, context: Context, recompute_input: RecomputeInput) -> Tensor:
-        with_gates, key, value = linears(x, self.q_proj, self.k_proj, self.v_proj, recompute_input=recompute_input)
-        query, gate = with_gates.unflatten(1, (self.heads, 2, -1)).unbind(2)
-        query, gate = self._positioned(query, self.q_norm, context), gate.sigmoid()
-        del with_gates
-        key = self._positioned(key, self.k_norm, context)
-        attended = self._attend(query, key, value.view(key.shape), context)
+        with_gates, *others = linears(x, self.q_proj, self.k_proj, self.v_proj, recompute_input=recompute_input)
+        heads = with_gates.unflatten(1, (self.heads, -1)), *(y.unflatten(1, (-1, self.shape.head_dim)) for y in others)
+        norms = self.q_norm.weight, self.k_norm.weight
+        query, gate, key, value = split_and_rotate(heads, context.cos, context.sin, norms, self.shape.eps)
+        attended = self._attend(query, key, value, context)
 
         def gated() -> Tensor:
-            return (attended * gate).flatten(1)
+            return sigmoid_gate(attended, gate).flatten(1)
 
         return self.o_proj(gated(), gated if recompute_input else None)
-
-    def _positioned(self, x: Tensor, norm: OffsetRMSNorm, context: Context) -> Tensor:
-        heads = norm.of(x.reshape(-1, self.shape.head_dim).contiguous(), context.ops)
-        width = 2 * len(self.shape.rope_axes)
-        turned, rest = heads.view(len(x), -1, heads.shape[1]).split([width, heads.shape[1] - width], dim=2)
-        return torch.cat([rope(turned, context.cos, context.sin), rest], dim=2)
 
     def kept(self, backward: Backward) -> float:
         # The gate and, apart from attention's output, the next projection's input.

@@ -6,9 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from qvltrain_kernels import delta_rule as chunked
+from qvltrain_kernels import delta_rule_plain as chunked
 from qvltrain_kernels.attention import Segments
-from qvltrain_kernels.delta_rule import DeltaInputs, delta_rule, delta_rule_prefill, delta_rule_step
+from qvltrain_kernels.delta_rule_plain import DeltaInputs, delta_rule, prefill, step
 from tests.support import relative_error
 
 KEY_HEADS, VALUE_HEADS, KEY_WIDTH, VALUE_WIDTH = 2, 4, 8, 6
@@ -88,7 +88,8 @@ def test_steps_go_on_from_a_prefill(monkeypatch):
     exact = recurrence(DeltaInputs(*(tensor.double() for tensor in inputs)), filters.double(), lengths)
     rows = torch.arange(sum(lengths)).split(lengths)
     read = torch.cat([row[:-steps] for row in rows])
-    output, states, history = delta_rule_prefill(inputs.part(read), filters, Segments(prompts))
+    output, states = prefill(inputs.part(read), filters, Segments(prompts))
+    history = torch.stack([F.pad(inputs.part(row[:-steps]).channels(), (0, 0, 3, 0))[-3:] for row in rows])
     assert relative_error(output, exact[read]) < 2e-6
     for newest in torch.stack([row[-steps:] for row in rows], dim=1):
-        assert relative_error(delta_rule_step(inputs.part(newest), filters, states, history), exact[newest]) < 2e-6
+        assert relative_error(step(inputs.part(newest), filters, states, history), exact[newest]) < 2e-6
