@@ -6,6 +6,7 @@ Once set up, it prints READY and leaves the GPU empty until a line arrives on st
 their slow start side by side, and still be timed alone.
 """
 
+import importlib
 import json
 import multiprocessing
 import os
@@ -62,6 +63,8 @@ def main() -> None:
     instrument(meter)
     if ON_GPU and "qwen3_5" in flags:
         lift_fla_guard()
+        # ms-swift 4.6.0 looks for fla's convolution under its former name, and refuses to pack rows without it.
+        sys.modules["fla.modules.convolution"] = importlib.import_module("fla.modules.causal_conv1d")
     from swift.pipelines import rlhf_main, sft_main
     from swift.rewards import ORM, orms
 

@@ -124,7 +124,7 @@ def convolve(x: Tensor, filters: Tensor, chunks: Tensor, key_heads: int) -> Tens
 def convolve_backward(
     grads: Tensor, x: Tensor, filters: Tensor, chunks: Tensor, key_heads: int, out: Tensor, trained: bool
 ) -> Tensor | None:
-    """`grads` has a query's and a key's for each value head. Fills `out`, and gives each chunk's term for the filters."""
+    """Fills `out`, and gives each chunk's term for the filters. `grads` has a query and a key for each value head."""
     heads, (most, warps, stages) = x.shape[1] // WIDTH.value, BACKWARD
     tile = math.gcd(most, key_heads)
     terms = x.new_empty(len(chunks), *filters.shape, dtype=torch.float32) if trained else None

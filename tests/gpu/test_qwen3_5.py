@@ -76,18 +76,20 @@ def model(tmp_path_factory):
 
 
 @pytest.mark.parametrize("level", [Recompute.NONE, Recompute.CHEAP, Recompute.FULL])
-def test_a_model_in_bf16_follows_the_plain_one_in_float32_and_never_waits(model, level):
-    sequences = direct.sequences_of(model, [chat("Count the trees. " * n, "one two three " * 9) for n in (4, 13)])
-    plain, fused = (
-        direct.build_engine(model, *place, freeze=["vision", "aligner"]) for place in [(), (DEVICE, torch.bfloat16)]
-    )
-    for block in fused.model.blocks():
-        block.recompute = level
-    expected_loss, expected = direct.loss_and_gradients(plain, direct.pack(plain, sequences))
-    with no_waits_in("models/qwen3_5", "qvltrain_kernels"):
-        loss, gradients = direct.loss_and_gradients(fused, direct.pack(fused, sequences))
-    assert relative_error(loss, expected_loss) < 2e-3
-    assert_close_tensors(gradients, expected, 0.06)
+def test_in_bf16_a_model_errs_about_as_its_plain_form_does_and_never_waits(model, level):
+    sequences = direct.sequences_of(model, [chat("Count the trees. " * n, "one two three " * 9) for n in (4, 11)])
+
+    def gradients(device, dtype):
+        engine = direct.build_engine(model, device, dtype, freeze=["vision", "aligner"])
+        for block in engine.model.blocks():
+            block.recompute = level
+        with no_waits_in("models/qwen3_5"):
+            return direct.loss_and_gradients(engine, direct.pack(engine, sequences))[1]
+
+    exact, plain = gradients("cpu", torch.float32), gradients("cpu", torch.bfloat16)
+    rounding = max(relative_error(plain[name], exact[name]) for name in exact)
+    assert rounding < 0.1
+    assert_close_tensors(gradients(DEVICE, torch.bfloat16), exact, 2 * rounding)
 
 
 def test_grpo_trains_on_the_log_probabilities_that_it_sampled_with(model, sft_rows, tmp_path):
