@@ -26,15 +26,23 @@ def load_taps(filters: tl.tensor, channel: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def load_block(blocks: tl.tensor, number: tl.tensor) -> tl.tuple:
+    """One of `Segments.blocks`: its first token, the tokens of its row before it and from it on, and the row's page.
+
+    A table of fixed size is padded by repeating its last block. A repeat has no tokens, or its terms would count twice.
+    """
+    own, previous = blocks + 4 * number, blocks + 4 * tl.maximum(number - 1, 0)
+    start, length, before, page = tl.load(own), tl.load(own + 1), tl.load(own + 2), tl.load(own + 3)
+    repeats = (number > 0) & (tl.load(previous) + tl.load(previous + 2) == start + before)
+    return (start + before).to(tl.int64), before, tl.where(repeats, 0, length - before), page
+
+
+@triton.jit
 def _place(chunks: tl.tensor, HEADS: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
-    """This program's chunk and first head; the chunk's first token, and how many of its row lie before and from it."""
+    """This program's chunk and first head, and where the chunk lies."""
     chunk, head = tl.program_id(0) // (HEADS // TILE), tl.program_id(0) % (HEADS // TILE) * TILE
-    start, length, offset = (
-        tl.load(chunks + 4 * chunk),
-        tl.load(chunks + 4 * chunk + 1),
-        tl.load(chunks + 4 * chunk + 2),
-    )
-    return chunk.to(tl.int64), head, (start + offset).to(tl.int64), offset, length - offset
+    token, before, left, _ = load_block(chunks, chunk)
+    return chunk.to(tl.int64), head, token, before, left
 
 
 @triton.jit

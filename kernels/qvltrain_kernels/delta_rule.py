@@ -14,13 +14,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qvltrain_kernels import delta_rule_plain as plain
-from qvltrain_kernels.attention import PAGE, Segments
+from qvltrain_kernels.attention import Segments
 from qvltrain_kernels.dispatch import triton_runs_on
 
 # The key width, value width and taps of every published model.
 FUSED_SHAPE = (128, 128, 4)
-# A row's states take whole pages. Where that makes them this many times as large, backward computes them again.
-MOST_KEPT_PADDING = 1.25
 
 
 class Projected(NamedTuple):
@@ -50,9 +48,7 @@ def delta_rule(
         return plain.delta_rule(_by_head(inputs, weights, widths), weights.filters, segments)
     from qvltrain_kernels import delta_rule_triton
 
-    differentiated = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*inputs, *weights))
-    dense = segments.first_pages[-1] * PAGE <= MOST_KEPT_PADDING * len(inputs.b)
-    return delta_rule_triton.delta_rule(_dense(inputs), weights, segments, differentiated and dense and not recompute)
+    return delta_rule_triton.delta_rule(_dense(inputs), weights, segments, recompute)
 
 
 @torch.no_grad()

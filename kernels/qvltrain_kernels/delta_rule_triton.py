@@ -19,9 +19,11 @@ from torch import Tensor
 
 from qvltrain_kernels.accumulate import summed_gradient
 from qvltrain_kernels.attention import PAGE, Segments
-from qvltrain_kernels.convolution_triton import CHUNK, WIDTH, convolve, convolve_backward
+from qvltrain_kernels.convolution_triton import CHUNK, WIDTH, convolve, convolve_backward, load_block
 
 CHUNKS_PER_PAGE = tl.constexpr(PAGE // CHUNK.value)
+# A row's states take whole pages. Where that makes them over so many times as large, backward computes them again.
+MOST_KEPT_PADDING = 1.25
 # Value channels at a time, warps, and pipeline stages.
 SCAN, SCAN_BACKWARD, CHUNK_BACKWARD = (64, 4, 2), (64, 4, 2), (32, 4, 2)
 SOLVE_WARPS = 4
@@ -44,10 +46,8 @@ def load_gates(
 @triton.jit
 def _block(blocks: tl.tensor, number: tl.tensor, head: tl.tensor, HEADS: tl.constexpr) -> tl.tuple:
     """A block's first token, the tokens of its row from there on, and its place in tensors of [chunks, heads, ...]."""
-    start, length = tl.load(blocks + 4 * number), tl.load(blocks + 4 * number + 1)
-    offset, page = tl.load(blocks + 4 * number + 2), tl.load(blocks + 4 * number + 3)
-    slot = (page * CHUNKS_PER_PAGE + offset // CHUNK).to(tl.int64) * HEADS + head
-    return (start + offset).to(tl.int64), length - offset, slot
+    token, before, left, page = load_block(blocks, number)
+    return token, left, (page * CHUNKS_PER_PAGE + before // CHUNK).to(tl.int64) * HEADS + head
 
 
 @triton.jit
@@ -74,6 +74,8 @@ def _solve(
 ) -> None:  # fmt: skip
     head, i = tl.program_id(0) % HEADS, tl.arange(0, CHUNK)
     token, left, slot = _block(chunks, tl.program_id(0) // HEADS, head, HEADS)
+    if left == 0:
+        return
     query, key = _load_query_and_key(qkv, token, i < left, head, KEY_HEADS, HEADS)
     gate = (token + i) * gate_stride + head
     beta, log_decay, _ = load_gates(b + gate, a + gate, log_rates + head, biases + head, i < left)
@@ -256,6 +258,10 @@ def _tables(segments: Segments, device: torch.device) -> tuple[Tensor, Tensor]:
     return segments.blocks(device, CHUNK.value, "all"), segments.blocks(device, 2**30, "all")
 
 
+def _pages(segments: Segments, device: torch.device) -> int:
+    return len(segments.blocks(device, PAGE, "all"))
+
+
 def _heads(channels: Tensor, b: Tensor) -> tuple[int, int]:
     return (channels.shape[1] // WIDTH.value - b.shape[1]) // 2, b.shape[1]
 
@@ -266,7 +272,7 @@ def _forward(
 ) -> _Chunked:  # fmt: skip
     (channels, b, a), (filters, log_rates, biases), chunk, width = inputs, weights, CHUNK.value, WIDTH.value
     (chunks, rows), (key_heads, heads), empty = _tables(segments, b.device), _heads(channels, b), channels.new_empty
-    slots = segments.first_pages[-1] * CHUNKS_PER_PAGE.value
+    slots = _pages(segments, b.device) * CHUNKS_PER_PAGE.value
     qkv = convolve(channels, filters, chunks, key_heads)
     matrices, decays = empty(slots, heads, 2, chunk, chunk), empty(slots, heads, 3, chunk, dtype=torch.float32)
     _solve[(len(chunks) * heads,)](
@@ -326,8 +332,10 @@ class _DeltaRule(torch.autograd.Function):
         return None, None, channels_grad, b_grad, a_grad, *weight_grads
 
 
-def delta_rule(inputs: tuple[Tensor, ...], weights: tuple[Tensor, ...], segments: Segments, keep: bool) -> Tensor:
-    return _DeltaRule.apply(segments, keep, *inputs, *weights)
+def delta_rule(inputs: tuple[Tensor, ...], weights: tuple[Tensor, ...], segments: Segments, recompute: bool) -> Tensor:
+    differentiated = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*inputs, *weights))
+    dense = _pages(segments, inputs[0].device) * PAGE <= MOST_KEPT_PADDING * len(inputs[0])
+    return _DeltaRule.apply(segments, differentiated and dense and not recompute, *inputs, *weights)
 
 
 def prefill(inputs: tuple[Tensor, ...], weights: tuple[Tensor, ...], segments: Segments) -> tuple[Tensor, Tensor]:

@@ -21,13 +21,13 @@ pytestmark = pytest.mark.gpu
     [(16, 16, torch.bfloat16, False), (2, 4, torch.bfloat16, True), (1, 3, torch.float16, False)],
 )
 def test_delta_rule_for_the_published_groups_of_heads(key_heads, heads, dtype, recompute):
-    lengths = [1, 380, 128]
-    assert_follows_the_recurrence(*draw(sum(lengths), key_heads, heads, (-5, 1), dtype), lengths, recompute)
+    lengths = [1, 508, 256]
+    assert_follows_the_recurrence(*draw(sum(lengths), key_heads, heads, (-5, 1), dtype), Segments(lengths), recompute)
 
 
 @pytest.mark.parametrize("log_rates", [(-9, -7), (2, 3)], ids=["remembering", "forgetting"])
 def test_delta_rule_at_the_extremes_of_decay(log_rates):
-    assert_follows_the_recurrence(*draw(1000, 2, 4, log_rates), [1000])
+    assert_follows_the_recurrence(*draw(1000, 2, 4, log_rates), Segments([1000]))
 
 
 def test_a_repeated_token_does_not_upset_the_inverse():

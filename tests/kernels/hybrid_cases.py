@@ -47,17 +47,24 @@ def recurrence(inputs, weights, lengths):
     return torch.stack(outputs).squeeze(2) / 128**0.5
 
 
-def assert_follows_the_recurrence(inputs, weights, lengths, recompute=False):
+class PaddedSegments(Segments):
+    """As a CUDA graph needs them."""
+
+    def blocks(self, *arguments):
+        table = super().blocks(*arguments)
+        return torch.cat([table, table[-1:]])
+
+
+def assert_follows_the_recurrence(inputs, weights, segments, recompute=False):
     assert_same_function(
-        lambda *x: delta_rule(Projected(*x[:3]), DeltaWeights(*x[3:]), WIDTHS, Segments(lengths), recompute),
-        lambda *x: recurrence(x[:3], x[3:], lengths),
+        lambda *x: delta_rule(Projected(*x[:3]), DeltaWeights(*x[3:]), WIDTHS, segments, recompute),
+        lambda *x: recurrence(x[:3], x[3:], segments.lengths),
         [*inputs, *weights],
     )
 
 
 def test_delta_rule_over_packed_rows():
-    lengths = [2, 70]
-    assert_follows_the_recurrence(*draw(sum(lengths)), lengths)
+    assert_follows_the_recurrence(*draw(72), PaddedSegments([2, 70]))
 
 
 def test_steps_go_on_from_a_prefill():
