@@ -32,6 +32,12 @@ class RecurrentCache(NamedTuple):
     history: Tensor  # [sequences, taps - 1, channels]: the convolution's last inputs
 
 
+@functools.lru_cache(maxsize=1)
+def _with_padding_apart(lengths: tuple[int, ...], padding: int) -> Segments:
+    """The last prompt's state must not take the padding in. A pass's layers share the result, and so its tables."""
+    return Segments([*lengths[:-1], lengths[-1] - padding, padding] if padding else list(lengths))
+
+
 class GatedDeltaNet(Mixer):
     def __init__(self, shape: HybridShape, layer: int) -> None:
         super().__init__()
@@ -85,9 +91,7 @@ class GatedDeltaNet(Mixer):
         cache = decoding.caches[self.layer]
         if not isinstance(decoding.place, Tensor):
             return delta_rule_step(*rule, *cache)
-        # The padding becomes a row of its own, as the last prompt's state must not take it in.
-        lengths, padding = context.segments.lengths, len(b) - len(decoding.place)
-        rows = Segments([*lengths[:-1], lengths[-1] - padding, padding]) if padding else context.segments
+        rows = _with_padding_apart(tuple(context.segments.lengths), len(b) - len(decoding.place))
         output, *ends = delta_rule_prefill(*rule, rows)
         assert decoding.heirs is not None
         for stored, by_prompt in zip(cache, ends):
