@@ -15,7 +15,7 @@ from qvltrain_kernels import delta_rule_plain
 CHUNK, WIDTH, TAPS = tl.constexpr(64), tl.constexpr(128), tl.constexpr(4)
 EPS, QUERY_SCALE = tl.constexpr(delta_rule_plain.UNIT_LENGTH_EPS), tl.constexpr(WIDTH.value**-0.5)
 # Heads for each program, warps, and tokens loaded ahead.
-FORWARD, BACKWARD = (2, 1, 4), (1, 1, 4)
+FORWARD, BACKWARD = (1, 1, 8), (2, 1, 4)
 
 
 @triton.jit

@@ -25,9 +25,8 @@ CHUNKS_PER_PAGE = tl.constexpr(PAGE // CHUNK.value)
 # A row's states take whole pages. Where that makes them over so many times as large, backward computes them again.
 MOST_KEPT_PADDING = 1.25
 # Value channels at a time, warps, and pipeline stages.
-SCAN, SCAN_BACKWARD, CHUNK_BACKWARD = (64, 4, 2), (64, 4, 2), (32, 4, 2)
-SOLVE_WARPS = 4
-DIRECT = 0
+SCAN, SCAN_BACKWARD, CHUNK_BACKWARD = (32, 4, 3), (64, 4, 2), (32, 4, 3)
+TMA, TMA_BACKWARD = False, False
 
 
 @triton.jit
@@ -110,7 +109,7 @@ def _load_solution(matrices: tl.tensor, decays: tl.tensor, slot: tl.tensor) -> t
 @triton.jit
 def _scan(
     qkv: tl.tensor, matrices: tl.tensor, decays: tl.tensor, rows: tl.tensor,
-    outputs: tl.tensor, written: tl.tensor, states: tl.tensor, last_states: tl.tensor,
+    outputs: tl.tensor, states: tl.tensor, last_states: tl.tensor,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, PART: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     STRIDE: tl.constexpr = (2 * KEY_HEADS + HEADS) * WIDTH
@@ -123,15 +122,15 @@ def _scan(
     for chunk in tl.range(tl.cdiv(length, CHUNK), num_stages=STAGES):
         token, slot, live = start + chunk * CHUNK, first_slot + chunk * HEADS, i + chunk * CHUNK < length
         query, key = _load_query_and_key(qkv, token, live, head, KEY_HEADS, HEADS)
-        values = qkv + token * STRIDE + (2 * KEY_HEADS + head) * WIDTH
-        value = tl.load(values + (i[None, :] * STRIDE + channel), live[None, :], other=0.0)
+        values = qkv + token * STRIDE + (2 * KEY_HEADS + head) * WIDTH + (i[None, :] * STRIDE + channel)
+        value = tl.load(values, live[None, :], other=0.0)
         solved, scores, from_start, to_end, overall = _load_solution(matrices, decays, slot)
         rounded, place = state.to(dtype), (token * HEADS + head) * WIDTH
         error = value.to(tl.float32) - tl.dot(rounded, tl.trans(key)) * from_start[None, :]
         update = tl.dot(error.to(dtype), tl.trans(solved))
         if states is not None:
             tl.store(states + slot * (WIDTH * WIDTH) + (channel * WIDTH + key_channel), rounded)
-            tl.store(written + place + tile, update, live[None, :])
+            tl.store(values, update, live[None, :])
         if outputs is not None:
             output = tl.dot(rounded, tl.trans(query)) * from_start[None, :]
             tl.store(outputs + place + tile, tl.dot(update.to(dtype), tl.trans(scores), output), live[None, :])
@@ -171,10 +170,10 @@ def _scan_backward(
 
 @triton.jit
 def _chunk_backward(
-    output_grads: tl.tensor, qkv: tl.tensor, written: tl.tensor, states: tl.tensor, state_grads: tl.tensor,
+    output_grads: tl.tensor, qkv: tl.tensor, states: tl.tensor, state_grads: tl.tensor,
     decays: tl.tensor, b: tl.tensor, a: tl.tensor, log_rates: tl.tensor, biases: tl.tensor, chunks: tl.tensor,
     grads: tl.tensor, gate_grads: tl.tensor, weight_terms: tl.tensor, gate_stride: int, grad_stride: int,
-    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, PART: tl.constexpr, STAGES: tl.constexpr, DIRECT: tl.constexpr,
+    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, PART: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """The gradients of queries, keys and gates, for some key channels at a time."""
     STRIDE: tl.constexpr = (2 * KEY_HEADS + HEADS) * WIDTH
@@ -185,7 +184,8 @@ def _chunk_backward(
     place, tile = (token * HEADS + head) * WIDTH, row * (HEADS * WIDTH) + channel[None, :]
     grads, decays = grads + (3 * token * HEADS + head) * WIDTH, decays + slot * (3 * CHUNK)
     grad = tl.load(output_grads + place + tile, live[:, None], other=0.0)
-    update = tl.load(written + place + tile, live[:, None], other=0.0)
+    updates = qkv + token * STRIDE + (2 * KEY_HEADS + head) * WIDTH
+    update = tl.load(updates + (row * STRIDE + channel[None, :]), live[:, None], other=0.0)
     value_grad = tl.load(
         grads + (row * (3 * HEADS * WIDTH) + 2 * HEADS * WIDTH + channel[None, :]), live[:, None], other=0.0
     )
@@ -198,15 +198,9 @@ def _chunk_backward(
     system_grad = tl.where(row > column, -products * decay, 0.0).to(dtype)
     # A token's update and its value's gradient are both proportional to its beta.
     scaled_beta_grad = tl.sum(tl.where(row == column, products, 0.0), 1)
-    if DIRECT:
-        decay = tl.exp(tl.where(row <= column, running[None, :] - running[:, None], -float("inf")))
-        scores_grad_t = (tl.dot(update, tl.trans(grad)) * decay).to(dtype)
-        if DIRECT == 2:
-            system_grad_t = tl.where(row < column, -tl.dot(update, tl.trans(value_grad)) * decay, 0.0).to(dtype)
-        else:
-            system_grad_t = tl.trans(system_grad)
-    else:
-        scores_grad_t, system_grad_t = tl.trans(scores_grad), tl.trans(system_grad)
+    # Transposing both would take so much shared memory that a multiprocessor held only one program.
+    decay = tl.exp(tl.where(row <= column, running[None, :] - running[:, None], -float("inf")))
+    scores_grad_t, system_grad_t = (tl.dot(update, tl.trans(grad)) * decay).to(dtype), tl.trans(system_grad)
 
     qkv, part = qkv + token * STRIDE + head // (HEADS // KEY_HEADS) * WIDTH, tl.arange(0, PART)[None, :]
     states, state_grads = states + slot * (WIDTH * WIDTH), state_grads + slot * (WIDTH * WIDTH)
@@ -243,13 +237,111 @@ def _chunk_backward(
     tl.store(weight_terms + tl.num_programs(0) + tl.program_id(0), tl.sum(decay_grad * slope))
 
 
+@triton.jit
+def _tiles(first: tl.tensor, rows: tl.tensor, STRIDE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> Any:
+    """Of a matrix. Past its last row they read zeros and write nothing."""
+    return tl.make_tensor_descriptor(first, [rows, STRIDE], [STRIDE, 1], [ROWS, COLUMNS])
+
+
+@triton.jit
+def _scan_tma(
+    qkv: tl.tensor, matrices: tl.tensor, decays: tl.tensor, rows: tl.tensor,
+    outputs: tl.tensor, states: tl.tensor, last_states: tl.tensor,
+    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, PART: tl.constexpr, STAGES: tl.constexpr,
+) -> None:  # fmt: skip
+    STRIDE: tl.constexpr = (2 * KEY_HEADS + HEADS) * WIDTH
+    dtype: tl.constexpr = qkv.dtype.element_ty
+    row_head, part, i = (
+        tl.program_id(0) // (WIDTH // PART),
+        tl.program_id(0) % (WIDTH // PART) * PART,
+        tl.arange(0, CHUNK),
+    )
+    head = row_head % HEADS
+    start, length, slot = _block(rows, row_head // HEADS, head, HEADS)
+    if length == 0:
+        return
+    count, key_column, column = tl.cdiv(length, CHUNK), head // (HEADS // KEY_HEADS) * WIDTH, head * WIDTH + part
+    heads = _tiles(qkv + start * STRIDE, length, STRIDE, CHUNK, WIDTH)
+    values = _tiles(qkv + start * STRIDE, length, STRIDE, CHUNK, PART)
+    squares = _tiles(matrices + slot * (2 * CHUNK * CHUNK), count * (HEADS * 2 * CHUNK), CHUNK, CHUNK, CHUNK)
+    if outputs is not None:
+        output_tiles = _tiles(outputs + start * (HEADS * WIDTH), length, HEADS * WIDTH, CHUNK, PART)
+    if states is not None:
+        state_tiles = _tiles(states + slot * (WIDTH * WIDTH), count * (HEADS * WIDTH), WIDTH, PART, WIDTH)
+    state = tl.zeros([PART, WIDTH], tl.float32)
+    for chunk in tl.range(count, num_stages=STAGES):
+        token, fades = chunk * CHUNK, decays + (slot + chunk * HEADS) * (3 * CHUNK)
+        key = heads.load([token, key_column + KEY_HEADS * WIDTH])
+        value = values.load([token, column + 2 * KEY_HEADS * WIDTH])
+        solved, from_start = squares.load([token * (2 * HEADS), 0]), tl.load(fades + i)[None, :]
+        rounded = state.to(dtype)
+        if states is not None:
+            state_tiles.store([part + chunk * (HEADS * WIDTH), 0], rounded)
+        error = tl.trans(value).to(tl.float32) - tl.dot(rounded, tl.trans(key)) * from_start
+        update = tl.dot(error.to(dtype), tl.trans(solved))
+        if states is not None:
+            values.store([token, column + 2 * KEY_HEADS * WIDTH], tl.trans(update.to(dtype)))
+        if outputs is not None:
+            output = tl.dot(rounded, tl.trans(heads.load([token, key_column]))) * from_start
+            output = tl.dot(update.to(dtype), tl.trans(squares.load([token * (2 * HEADS) + CHUNK, 0])), output)
+            output_tiles.store([token, column], tl.trans(output.to(dtype)))
+        update *= tl.load(fades + CHUNK + i)[None, :]
+        state = tl.dot(update.to(dtype), key, state * tl.load(fades + CHUNK - 1))
+    if last_states is not None:
+        tile = tl.arange(0, WIDTH)[None, :] * WIDTH + part + tl.arange(0, PART)[:, None]
+        tl.store(last_states + row_head.to(tl.int64) * (WIDTH * WIDTH) + tile, state)
+
+
+@triton.jit
+def _scan_backward_tma(
+    output_grads: tl.tensor, qkv: tl.tensor, matrices: tl.tensor, decays: tl.tensor, rows: tl.tensor,
+    grads: tl.tensor, state_grads: tl.tensor,
+    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, PART: tl.constexpr, STAGES: tl.constexpr,
+) -> None:  # fmt: skip
+    """The gradients of the values, and of the state after each chunk."""
+    STRIDE: tl.constexpr = (2 * KEY_HEADS + HEADS) * WIDTH
+    dtype: tl.constexpr = qkv.dtype.element_ty
+    row_head, part, i = (
+        tl.program_id(0) // (WIDTH // PART),
+        tl.program_id(0) % (WIDTH // PART) * PART,
+        tl.arange(0, CHUNK),
+    )
+    head = row_head % HEADS
+    start, length, slot = _block(rows, row_head // HEADS, head, HEADS)
+    if length == 0:
+        return
+    count, key_column, column = tl.cdiv(length, CHUNK), head // (HEADS // KEY_HEADS) * WIDTH, head * WIDTH + part
+    heads = _tiles(qkv + start * STRIDE, length, STRIDE, CHUNK, WIDTH)
+    squares = _tiles(matrices + slot * (2 * CHUNK * CHUNK), count * (HEADS * 2 * CHUNK), CHUNK, CHUNK, CHUNK)
+    output_tiles = _tiles(output_grads + start * (HEADS * WIDTH), length, HEADS * WIDTH, CHUNK, PART)
+    value_tiles = _tiles(grads + start * (3 * HEADS * WIDTH), length, 3 * HEADS * WIDTH, CHUNK, PART)
+    state_tiles = _tiles(state_grads + slot * (WIDTH * WIDTH), count * (HEADS * WIDTH), WIDTH, PART, WIDTH)
+    state_grad = tl.zeros([PART, WIDTH], tl.float32)
+    for turn in tl.range(count, num_stages=STAGES):
+        chunk = count - 1 - turn
+        token, fades = chunk * CHUNK, decays + (slot + chunk * HEADS) * (3 * CHUNK)
+        query, key = heads.load([token, key_column]), heads.load([token, key_column + KEY_HEADS * WIDTH])
+        solved, scores = squares.load([token * (2 * HEADS), 0]), squares.load([token * (2 * HEADS) + CHUNK, 0])
+        grad, from_start = tl.trans(output_tiles.load([token, column])), tl.load(fades + i)[None, :]
+        rounded = state_grad.to(dtype)
+        state_tiles.store([part + chunk * (HEADS * WIDTH), 0], rounded)
+        update_grad = tl.dot(grad, scores, tl.dot(rounded, tl.trans(key)) * tl.load(fades + CHUNK + i)[None, :])
+        value_grad = tl.dot(update_grad.to(dtype), solved)
+        value_tiles.store([token, column + 2 * HEADS * WIDTH], tl.trans(value_grad.to(dtype)))
+        state_grad = tl.dot((grad * from_start).to(dtype), query, state_grad * tl.load(fades + CHUNK - 1))
+        state_grad = tl.dot((value_grad * -from_start).to(dtype), key, state_grad)
+
+
+def _scratch(size: int, alignment: int, stream: int | None) -> Tensor:
+    return torch.empty(size, dtype=torch.int8, device="cuda")
+
+
 class _Chunked(NamedTuple):
     """What backward needs of forward."""
 
-    qkv: Tensor  # after the convolution
+    qkv: Tensor  # after the convolution, with U in the place of V
     matrices: Tensor  # [chunks, heads, 2, CHUNK, CHUNK]
     decays: Tensor  # [chunks, heads, 3, CHUNK]
-    written: Any  # U
     states: Any  # [chunks, heads, value width, key width], before each chunk
 
 
@@ -276,15 +368,16 @@ def _forward(
     qkv = convolve(channels, filters, chunks, key_heads)
     matrices, decays = empty(slots, heads, 2, chunk, chunk), empty(slots, heads, 3, chunk, dtype=torch.float32)
     _solve[(len(chunks) * heads,)](
-        qkv, b, a, log_rates, biases, chunks, matrices, decays, b.stride(0), key_heads, heads, num_warps=SOLVE_WARPS
+        qkv, b, a, log_rates, biases, chunks, matrices, decays, b.stride(0), key_heads, heads
     )
-    written, states = (empty(len(b), heads, width), empty(slots, heads, width, width)) if for_backward else (None, None)
+    states = empty(slots, heads, width, width) if for_backward else None
     part, warps, stages = SCAN
-    _scan[(len(rows) * heads * width // part,)](
-        qkv, matrices, decays, rows, output, written, states, last_states, key_heads, heads, part, stages,
+    triton.set_allocator(_scratch)
+    (_scan_tma if TMA else _scan)[(len(rows) * heads * width // part,)](
+        qkv, matrices, decays, rows, output, states, last_states, key_heads, heads, part, stages,
         num_warps=warps,
     )  # fmt: skip
-    return _Chunked(qkv, matrices, decays, written, states)
+    return _Chunked(qkv, matrices, decays, states)
 
 
 class _DeltaRule(torch.autograd.Function):
@@ -300,9 +393,7 @@ class _DeltaRule(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (channels, b, a, *kept), (filters, log_rates, biases) = ctx.saved_tensors, ctx.weights
-        qkv, matrices, decays, written, states = kept or _forward(
-            (channels, b, a), ctx.weights, ctx.segments, None, True
-        )
+        qkv, matrices, decays, states = kept or _forward((channels, b, a), ctx.weights, ctx.segments, None, True)
         (chunks, rows), (key_heads, heads), grad = (
             _tables(ctx.segments, b.device),
             _heads(channels, b),
@@ -310,7 +401,8 @@ class _DeltaRule(torch.autograd.Function):
         )
         grads, state_grads = qkv.new_empty(len(b), 3, heads, WIDTH.value), torch.empty_like(states)
         part, warps, stages = SCAN_BACKWARD
-        _scan_backward[(len(rows) * heads * WIDTH.value // part,)](
+        triton.set_allocator(_scratch)
+        (_scan_backward_tma if TMA_BACKWARD else _scan_backward)[(len(rows) * heads * WIDTH.value // part,)](
             grad, qkv, matrices, decays, rows, grads, state_grads, key_heads, heads, part, stages, num_warps=warps
         )
         # Side by side, for `linear.py` to take as one, and with each token's at a multiple of 128 bytes.
@@ -319,8 +411,8 @@ class _DeltaRule(torch.autograd.Function):
         terms = decays.new_empty(2, len(chunks), heads)
         part, warps, stages = CHUNK_BACKWARD
         _chunk_backward[(len(chunks) * heads,)](
-            grad, qkv, written, states, state_grads, decays, b, a, log_rates, biases, chunks, grads, b_grad, terms,
-            b.stride(0), joined.stride(0), key_heads, heads, part, stages, DIRECT, num_warps=warps,
+            grad, qkv, states, state_grads, decays, b, a, log_rates, biases, chunks, grads, b_grad, terms,
+            b.stride(0), joined.stride(0), key_heads, heads, part, stages, num_warps=warps,
         )  # fmt: skip
         del state_grads
         trained = ctx.needs_input_grad[5:]

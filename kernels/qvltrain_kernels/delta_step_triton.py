@@ -7,8 +7,6 @@ from torch import Tensor
 from qvltrain_kernels.convolution_triton import EPS, QUERY_SCALE, TAPS, WIDTH, load_taps
 from qvltrain_kernels.delta_rule_triton import load_gates
 
-WARPS = 8
-
 
 @triton.jit
 def _convolve_head(
@@ -73,6 +71,6 @@ def step(inputs: tuple[Tensor, ...], weights: tuple[Tensor, ...], states: Tensor
     (sequences, heads), output = b.shape, b.new_empty(*b.shape, WIDTH.value)
     key_heads = (channels.shape[1] // WIDTH.value - heads) // 2
     _step[(sequences * key_heads,)](
-        *inputs, *weights, states, history, output, channels.stride(0), b.stride(0), key_heads, heads, num_warps=WARPS
+        *inputs, *weights, states, history, output, channels.stride(0), b.stride(0), key_heads, heads
     )
     return output

@@ -5,8 +5,9 @@ import qvltrain
 from qvltrain.demo.tiny_model import write_random_weights
 from qvltrain.models.layers.block import Recompute
 from qvltrain_kernels.attention import Segments
-from qvltrain_kernels.delta_rule import Projected, delta_rule
+from qvltrain_kernels.delta_rule import DeltaWeights, Projected, delta_rule
 from tests.gpu.waits import no_waits_in
+from tests.kernels.cases import assert_same_function
 from tests.kernels.hybrid_cases import *  # noqa: F403
 from tests.kernels.hybrid_cases import DEVICE, WIDTHS, assert_follows_the_recurrence, draw
 from tests.support import assert_close_tensors, chat, direct, relative_error
@@ -27,7 +28,13 @@ def test_delta_rule_for_the_published_groups_of_heads(key_heads, heads, dtype, r
 
 @pytest.mark.parametrize("log_rates", [(-9, -7), (2, 3)], ids=["remembering", "forgetting"])
 def test_delta_rule_at_the_extremes_of_decay(log_rates):
-    assert_follows_the_recurrence(*draw(1000, 2, 4, log_rates), Segments([1000]))
+    """Against the plain form in float64, as the recurrence of so many tokens and heads would take 6 GB."""
+    inputs, weights = draw(1000, 16, 16, log_rates)
+
+    def rule(*x):
+        return delta_rule(Projected(*x[:3]), DeltaWeights(*x[3:]), WIDTHS, Segments([1000]))
+
+    assert_same_function(rule, rule, [*inputs, *weights])
 
 
 def test_a_repeated_token_does_not_upset_the_inverse():

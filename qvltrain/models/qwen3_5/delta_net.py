@@ -102,8 +102,8 @@ class GatedDeltaNet(Mixer):
         # The convolution's input, the gate, and the output before its norm.
         size = self.channels + 2 * self.value_width
         if self.fused and not backward.recomputes_inputs:
-            # The convolution's output, each token's update, and each chunk's state and two matrices.
-            size += self.channels + 4 * self.value_width
+            # The convolution's output, and each chunk's state and two matrices.
+            size += self.channels + 3 * self.value_width
         if backward.dropout:
             return size + dropped_copies(4 * self.shape.hidden + self.value_width, backward)
         return size + (self.shape.hidden + self.value_width) * (backward.trains and not backward.recomputes_inputs)
