@@ -350,10 +350,6 @@ def _tables(segments: Segments, device: torch.device) -> tuple[Tensor, Tensor]:
     return segments.blocks(device, CHUNK.value, "all"), segments.blocks(device, 2**30, "all")
 
 
-def _pages(segments: Segments, device: torch.device) -> int:
-    return len(segments.blocks(device, PAGE, "all"))
-
-
 def _heads(channels: Tensor, b: Tensor) -> tuple[int, int]:
     return (channels.shape[1] // WIDTH.value - b.shape[1]) // 2, b.shape[1]
 
@@ -364,7 +360,7 @@ def _forward(
 ) -> _Chunked:  # fmt: skip
     (channels, b, a), (filters, log_rates, biases), chunk, width = inputs, weights, CHUNK.value, WIDTH.value
     (chunks, rows), (key_heads, heads), empty = _tables(segments, b.device), _heads(channels, b), channels.new_empty
-    slots = _pages(segments, b.device) * CHUNKS_PER_PAGE.value
+    slots = segments.pages * CHUNKS_PER_PAGE.value
     qkv = convolve(channels, filters, chunks, key_heads)
     matrices, decays = empty(slots, heads, 2, chunk, chunk), empty(slots, heads, 3, chunk, dtype=torch.float32)
     _solve[(len(chunks) * heads,)](
@@ -426,7 +422,7 @@ class _DeltaRule(torch.autograd.Function):
 
 def delta_rule(inputs: tuple[Tensor, ...], weights: tuple[Tensor, ...], segments: Segments, recompute: bool) -> Tensor:
     differentiated = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*inputs, *weights))
-    dense = _pages(segments, inputs[0].device) * PAGE <= MOST_KEPT_PADDING * len(inputs[0])
+    dense = segments.pages * PAGE <= MOST_KEPT_PADDING * len(inputs[0])
     return _DeltaRule.apply(segments, differentiated and dense and not recompute, *inputs, *weights)
 
 

@@ -10,7 +10,7 @@ from tests.gpu.waits import no_waits_in
 from tests.kernels.cases import assert_same_function
 from tests.kernels.hybrid_cases import *  # noqa: F403
 from tests.kernels.hybrid_cases import DEVICE, WIDTHS, assert_follows_the_recurrence, draw
-from tests.support import assert_close_tensors, chat, direct, relative_error
+from tests.support import SGD, assert_close_tensors, chat, direct, make_config, metrics, relative_error, write_rows
 from tests.support.grpo import grpo_config
 from tests.support.qwen3_5 import describe_qwen3_5
 
@@ -103,3 +103,14 @@ def test_grpo_trains_on_the_log_probabilities_that_it_sampled_with(model, sft_ro
     trainer = {"max_steps": 1, "accelerator": DEVICE, "devices": 1, "precision": "bf16-mixed"}
     config = grpo_config(model, sft_rows, tmp_path / "run", data={"workers": 0}, trainer=trainer)
     assert qvltrain.fit(config).metrics["rollout/logprob_gap"] < 0.03
+
+
+def test_replayed_passes_give_what_ordinary_ones_give(model, tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", [chat("Count. " * n, "one two " * (20 - n)) for n in range(1, 17)])
+    trainer = {"max_steps": 4, "accelerator": DEVICE, "devices": 1, "precision": "bf16-mixed"}
+    for graphs in ("true", "false"):
+        config = make_config(model, rows, tmp_path / graphs, trainer=trainer, optim=SGD, batch={"rows": 4})
+        qvltrain.fit(config, [f"model.cuda_graphs={graphs}", "model.freeze=[vision,aligner]", "data.workers=0"])
+    for replayed, ordinary in zip(metrics(tmp_path / "true"), metrics(tmp_path / "false"), strict=True):
+        assert replayed["loss"] == pytest.approx(ordinary["loss"], rel=2e-3)
+        assert replayed["grad_norm"] == pytest.approx(ordinary["grad_norm"], rel=0.03)

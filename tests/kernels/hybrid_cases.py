@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from qvltrain.runtime.replay import FixedSegments
 from qvltrain_kernels import pointwise
 from qvltrain_kernels.attention import Segments
 from qvltrain_kernels.delta_rule import (
@@ -47,14 +48,6 @@ def recurrence(inputs, weights, lengths):
     return torch.stack(outputs).squeeze(2) / 128**0.5
 
 
-class PaddedSegments(Segments):
-    """As a CUDA graph needs them."""
-
-    def blocks(self, *arguments):
-        table = super().blocks(*arguments)
-        return torch.cat([table, table[-1:]])
-
-
 def assert_follows_the_recurrence(inputs, weights, segments, recompute=False):
     assert_same_function(
         lambda *x: delta_rule(Projected(*x[:3]), DeltaWeights(*x[3:]), WIDTHS, segments, recompute),
@@ -64,7 +57,10 @@ def assert_follows_the_recurrence(inputs, weights, segments, recompute=False):
 
 
 def test_delta_rule_over_packed_rows():
-    assert_follows_the_recurrence(*draw(72), PaddedSegments([2, 70]))
+    """With the padded tables of a CUDA graph."""
+    segments = FixedSegments(72, 2)
+    segments.set([70])
+    assert_follows_the_recurrence(*draw(72), segments)
 
 
 def test_steps_go_on_from_a_prefill():

@@ -46,6 +46,7 @@ class GatedDeltaNet(Mixer):
         self.widths = [key_width, key_width, self.value_width]
         self.channels, self.head_widths = sum(self.widths), HeadWidths(shape.delta_key_dim, shape.delta_value_dim)
         self.fused = (*self.head_widths, shape.taps) == FUSED_SHAPE  # on a GPU
+        self.replayable = self.fused
         self.in_proj_qkv = Linear(shape.hidden, self.channels, bias=False)
         self.in_proj_b = Linear(shape.hidden, shape.delta_value_heads, bias=False)
         self.in_proj_a = Linear(shape.hidden, shape.delta_value_heads, bias=False)
