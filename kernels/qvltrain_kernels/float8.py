@@ -1,80 +1,190 @@
-"""Linear maps with all three matmuls in FP8, by torchao's per-tensor recipe. Weights and outputs stay 16-bit."""
+"""Linear maps and the gated MLP, with all three matmuls in FP8. Weights, outputs and adapters stay 16-bit.
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+Maps of one input are one matmul. As in `linear.py`, a weight's gradient goes to its `main_grad` if it has one, and the
+last matmul follows its autograd node, where a replay can skip it. Every dimension must be a multiple of 16.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torchao.float8.float8_ops import addmm_float8_unwrapped
-from torchao.float8.float8_utils import amax_to_scale, to_fp8_saturated
 
-from qvltrain_kernels.accumulate import add_term_
-from qvltrain_kernels.linear import adjoining
+from qvltrain_kernels import float8_casts
+from qvltrain_kernels.accumulate import accumulate_, add_term_, begin_term
+from qvltrain_kernels.float8_casts import Operands, Quantised, Transposed
+from qvltrain_kernels.linear import Projection, adjoining
+from qvltrain_kernels.nf4 import dense
 
-FORWARD_TYPE, GRADIENT_TYPE = torch.float8_e4m3fn, torch.float8_e5m2
-
-
-class Quantised(NamedTuple):
-    """A matrix times `scale`, in the layouts that were asked for."""
-
-    rows: Any
-    columns: Any  # the transpose, row-major
-    scale: Tensor
-    largest: Tensor  # magnitude, before scaling
+FAST = [True, True, False]
 
 
-def quantise_reference(matrix: Tensor, dtype: torch.dtype) -> Quantised:
-    largest = matrix.abs().amax().float()
-    scale = amax_to_scale(largest, dtype)
-    rows = to_fp8_saturated(matrix.float() * scale, dtype)
-    return Quantised(rows, rows.t().contiguous(), scale, largest)
+def project_float8(
+    x: Tensor, projections: Sequence[Projection], recompute_input: Callable[[], Tensor] | None = None
+) -> tuple[Tensor, ...]:
+    """As `linear.project`, but the outputs lie side by side. Only adapters need x again, or `recompute_input`."""
+    weights = [dense(projection.weight) for projection in projections]
+    biases = [projection.bias for projection in projections if projection.bias is not None]
+    assert len(biases) in (0, len(weights))
+    bias = _joined(biases) if biases else None
+    lora_a, lora_b = _joined_adapters(projections)
+    with torch.set_grad_enabled(False):
+        operands = _casts(x.device).cast_operands(x, _view_or_copy(weights), False)
+        down = None if lora_a is None else F.linear(x, lora_a)
+        joined = x.new_empty((x.shape[0], operands.weight.values.shape[0]))
+    outputs = _Project.apply((operands, down, joined, recompute_input), x, bias, lora_a, lora_b, *weights)
+    with torch.set_grad_enabled(False):
+        _matmul(operands.x, operands.weight, joined, bias)
+        if down is not None and lora_b is not None:
+            joined.addmm_(down, lora_b.t())
+    return outputs
 
 
-def quantise(matrix: Tensor, dtype: torch.dtype, rows: bool, columns: bool, largest: Tensor | None = None) -> Quantised:
-    if not matrix.is_cuda:
-        both = quantise_reference(matrix, dtype)
-        return both._replace(rows=both.rows if rows else None, columns=both.columns if columns else None)
-    from qvltrain_kernels.float8_triton import cast, largest_magnitude
-
-    matrix = matrix.contiguous()
-    largest = largest_magnitude(matrix) if largest is None else largest
-    return Quantised(*cast(matrix, largest, dtype, rows, columns), largest)
-
-
-def project_float8(x: Tensor, weights: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    """x @ weight' for each weight. Every dimension must be a multiple of 16."""
-    return _Project.apply(x, *weights)
-
-
-def _joined(matrices: Sequence[Tensor], dim: int) -> Tensor:
-    view = adjoining(matrices, dim)
-    return torch.cat(list(matrices), dim) if view is None else view
+def swiglu_mlp_float8(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
+    """(silu(x gate') × x up') down'. The activation, and the gradients of its two factors, exist in FP8 alone."""
+    casts = _casts(x.device)
+    with torch.set_grad_enabled(False):
+        first = casts.cast_operands(x, _view_or_copy([gate, up]), False)
+        gate_up = _matmul(first.x, first.weight, x.new_empty((x.shape[0], 2 * gate.shape[0])))
+        second = casts.cast_operands(gate_up, down, True)
+    output = _SwiGLUMLP.apply((first, gate_up, second), x, gate, up, down)
+    with torch.set_grad_enabled(False):
+        _matmul(second.x, second.weight, output)
+    return output
 
 
 class _Project(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
-        inputs = quantise(x, FORWARD_TYPE, True, any(ctx.needs_input_grad[1:]))
-        joined = quantise(_joined(weights, 0), FORWARD_TYPE, True, False)
-        ctx.weights, ctx.sizes = weights, [len(weight) for weight in weights]
-        ctx.save_for_backward(inputs.columns, inputs.scale, joined.largest)
-        return tuple(
-            addmm_float8_unwrapped(inputs.rows, inputs.scale, weight.t(), joined.scale, x.dtype, use_fast_accum=True)
-            for weight in joined.rows.split(ctx.sizes)
-        )
+    def forward(
+        ctx: Any,
+        work: tuple[Operands, Tensor | None, Tensor, Callable[[], Tensor] | None],
+        x: Tensor,
+        bias: Tensor | None,
+        lora_a: Tensor | None,
+        lora_b: Tensor | None,
+        *weights: Tensor,
+    ) -> tuple[Tensor, ...]:
+        (operands, down, joined, recompute_input), needed = work, ctx.needs_input_grad
+        # The parameters themselves, as in `linear.py`.
+        ctx.weights, ctx.adapter = weights, (lora_a, lora_b)
+        ctx.recompute_input = recompute_input if needed[3] else None
+        kept_x = x if needed[3] and recompute_input is None else None
+        ctx.save_for_backward(kept_x, down, *_kept(operands, needed[5:]))
+        # Autograd would take views for outputs that the matmul then changes.
+        return tuple(joined.unsafe_split_with_sizes([weight.shape[0] for weight in weights], 1))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        x_columns, x_scale, largest_weight = ctx.saved_tensors
-        dtype = grads[0].dtype
-        grad = quantise(_joined(grads, 1), GRADIENT_TYPE, True, x_columns is not None)
-        joined = quantise(_joined(ctx.weights, 0), FORWARD_TYPE, False, True, largest_weight)
-        grad_x = addmm_float8_unwrapped(grad.rows, grad.scale, joined.columns.t(), joined.scale, dtype)
-        if x_columns is None:
-            return grad_x, *[None] * len(grads)
-        gradients = addmm_float8_unwrapped(grad.columns, grad.scale, x_columns.t(), x_scale, dtype).split(ctx.sizes)
-        if not hasattr(ctx.weights[0], "main_grad"):
-            return grad_x, *gradients
-        for weight, gradient in zip(ctx.weights, gradients):
-            add_term_(weight, gradient)
-        return grad_x, *[None] * len(grads)
+        (x, down, *kept), (lora_a, lora_b), needed = ctx.saved_tensors, ctx.adapter, ctx.needs_input_grad
+        grad, grad_a, grad_b = _view_or_copy(grads, 1), None, None
+        grad_x, weight_grads = _backward(grad, None, kept, ctx.weights, needed[5:])
+        if down is not None:
+            grad_down = grad @ lora_b
+            grad_x.addmm_(grad_down, lora_a)
+            if ctx.recompute_input is not None:
+                x, ctx.recompute_input = ctx.recompute_input(), None
+            grad_a = grad_down.t() @ x if needed[3] else None
+            grad_b = grad.t() @ down if needed[4] else None
+        return None, grad_x, grad.sum(0) if needed[2] else None, grad_a, grad_b, *weight_grads
+
+
+class _SwiGLUMLP(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, work: tuple[Operands, Tensor, Operands], x: Tensor, *weights: Tensor) -> Tensor:
+        (first, gate_up, second), needed = work, ctx.needs_input_grad
+        ctx.weights = weights
+        ctx.save_for_backward(gate_up, *_kept(first, needed[2:4]), *_kept(second, needed[4:]))
+        return x.new_empty(x.shape)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (gate_up, *kept), needed = ctx.saved_tensors, ctx.needs_input_grad
+        grad, down_grads = _backward(grad, None, kept[3:], ctx.weights[2:], needed[4:])
+        grad, gate_up_grads = _backward(grad, gate_up, kept[:3], ctx.weights[:2], needed[2:4])
+        return None, grad, *gate_up_grads, *down_grads
+
+
+def _kept(operands: Operands, trained: Sequence[bool]) -> tuple[Tensor | None, ...]:
+    """Not the cast weight, which would undo what sharding saves."""
+    return *(operands.x if any(trained) else (None, None)), operands.peaks
+
+
+def _backward(
+    grad: Tensor, gate_up: Tensor | None, kept: Sequence[Any], weights: Sequence[Tensor], trained: Sequence[bool]
+) -> tuple[Tensor, list[Tensor | None]]:
+    """The gradients of one matmul's input and weights."""
+    casts, (x_values, x_scales, peaks) = _casts(grad.device), kept
+    quantised = casts.cast_gradient(grad, gate_up, x_scales, peaks)
+    x = None if x_values is None else Quantised(x_values, x_scales)
+    transposed = casts.transpose(_view_or_copy(weights), quantised, x, peaks)
+    grad_x = _matmul(quantised, transposed.weight, grad.new_empty((grad.shape[0], weights[0].shape[1])), None, 1)
+    del quantised
+    return grad_x, [None] * len(weights) if x is None else _weight_gradients(transposed, weights, trained)
+
+
+def _weight_gradients(
+    transposed: Transposed, weights: Sequence[Tensor], trained: Sequence[bool]
+) -> list[Tensor | None]:
+    _, grad, x, scale = transposed
+    matmul = functools.partial(torch._scaled_mm, grad, x.t(), scale, _one(scale.device), use_fast_accum=FAST[2])
+    sums: list[Any] = [getattr(weight, "main_grad", None) for weight in weights]
+    grads: list[Tensor | None] = [None] * len(weights)
+    total = adjoining(sums, 0) if all(trained) and all(one is not None for one in sums) else None
+    if total is not None:
+        (overwrite,) = {begin_term(weight) for weight in weights}
+        if overwrite:
+            matmul(out_dtype=total.dtype, out=total)
+        else:
+            accumulate_(total, matmul(out_dtype=weights[0].dtype))
+        return grads
+    for number, term in enumerate(matmul(out_dtype=weights[0].dtype).split([len(weight) for weight in weights])):
+        if trained[number] and sums[number] is not None:
+            add_term_(weights[number], term)
+        elif trained[number]:
+            grads[number] = term
+    return grads
+
+
+def _matmul(left: Quantised, right: Quantised, out: Tensor, bias: Tensor | None = None, which: int = 0) -> Tensor:
+    """out = left @ right' + bias"""
+    return torch._scaled_mm(
+        left.values, right.values.t(), left.scales, right.scales.t(), bias, None, out.dtype, FAST[which], out=out
+    )
+
+
+def _joined_adapters(projections: Sequence[Projection]) -> tuple[Tensor | None, Tensor | None]:
+    """One adapter for the joined weight. Autograd takes its gradients apart."""
+    lora_as = [projection.lora_a for projection in projections if projection.lora_a is not None]
+    if not lora_as:
+        return None, None
+    blocks = [
+        lora_as[0].new_empty((weight.shape[0], 0)) if lora_b is None else lora_b * scale
+        for weight, _, _, lora_b, scale in projections
+    ]
+    return _joined(lora_as), blocks[0] if len(blocks) == 1 else torch.block_diag(*blocks)
+
+
+def _joined(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors), dim)
+
+
+def _view_or_copy(matrices: Sequence[Tensor], dim: int = 0) -> Tensor:
+    view = adjoining(matrices, dim)
+    return _joined(matrices, dim) if view is None else view
+
+
+@functools.cache
+def _casts(device: torch.device) -> ModuleType:
+    if device.type != "cuda":
+        return float8_casts
+    from qvltrain_kernels import float8_casts_triton
+
+    return float8_casts_triton
+
+
+@functools.cache
+def _one(device: torch.device) -> Tensor:
+    return torch.ones((), device=device)

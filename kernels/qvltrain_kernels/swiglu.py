@@ -16,7 +16,10 @@ def swiglu_reference(gate: Tensor, up: Tensor) -> Tensor:
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     if not triton_runs_on(gate.device):
         return swiglu_reference(gate, up)
-    return _SwiGLU.apply(gate.contiguous(), up.contiguous())
+    # The two may be halves of one matmul's output.
+    if gate.stride() != up.stride() or gate.stride(1) != 1:
+        gate, up = gate.contiguous(), up.contiguous()
+    return _SwiGLU.apply(gate, up)
 
 
 class _SwiGLU(torch.autograd.Function):

@@ -10,6 +10,17 @@ BLOCK = 1024
 
 
 @triton.jit
+def swiglu_of(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
+    return gate * tl.sigmoid(gate) * up
+
+
+@triton.jit
+def swiglu_gradients(grad: tl.tensor, gate: tl.tensor, up: tl.tensor) -> tl.tuple:
+    sigmoid = tl.sigmoid(gate)
+    return grad * up * sigmoid * (1 + gate * (1 - sigmoid)), grad * gate * sigmoid
+
+
+@triton.jit
 def _columns(WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
     """This program's token, its columns, and which of them exist."""
     column = tl.program_id(0) % tl.cdiv(WIDTH, BLOCK) * BLOCK + tl.arange(0, BLOCK)
@@ -17,29 +28,32 @@ def _columns(WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _swiglu(gates: tl.tensor, ups: tl.tensor, outputs: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def _swiglu(
+    gates: tl.tensor, ups: tl.tensor, outputs: tl.tensor, STRIDE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
     token, column, mask = _columns(WIDTH, BLOCK)
-    index = token * WIDTH + column
+    index = token * STRIDE + column
     gate, up = tl.load(gates + index, mask).to(tl.float32), tl.load(ups + index, mask).to(tl.float32)
-    tl.store(outputs + index, gate * tl.sigmoid(gate) * up, mask)
+    tl.store(outputs + token * WIDTH + column, swiglu_of(gate, up), mask)
 
 
 @triton.jit
 def _swiglu_backward(
-    grads: tl.tensor, gates: tl.tensor, ups: tl.tensor, joined: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
-) -> None:
+    grads: tl.tensor, gates: tl.tensor, ups: tl.tensor, joined: tl.tensor,
+    STRIDE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     token, column, mask = _columns(WIDTH, BLOCK)
-    index = token * WIDTH + column
+    index = token * STRIDE + column
     gate, up = tl.load(gates + index, mask).to(tl.float32), tl.load(ups + index, mask).to(tl.float32)
-    grad, sigmoid = tl.load(grads + index, mask).to(tl.float32), tl.sigmoid(gate)
+    of_gate, of_up = swiglu_gradients(tl.load(grads + token * WIDTH + column, mask).to(tl.float32), gate, up)
     joined += token * (2 * WIDTH) + column
-    tl.store(joined, grad * up * sigmoid * (1 + gate * (1 - sigmoid)), mask)
-    tl.store(joined + WIDTH, grad * gate * sigmoid, mask)
+    tl.store(joined, of_gate, mask)
+    tl.store(joined + WIDTH, of_up, mask)
 
 
 def activate(gate: Tensor, up: Tensor) -> Tensor:
     (tokens, width), output = gate.shape, gate.new_empty(gate.shape)
-    _swiglu[(tokens * math.ceil(width / BLOCK),)](gate, up, output, width, BLOCK)
+    _swiglu[(tokens * math.ceil(width / BLOCK),)](gate, up, output, gate.stride(0), width, BLOCK)
     return output
 
 
@@ -47,5 +61,5 @@ def joined_gradients(grad: Tensor, gate: Tensor, up: Tensor) -> Tensor:
     """[tokens, 2 × width]: the gradient of the gate, then that of the other factor."""
     tokens, width = gate.shape
     joined = gate.new_empty(tokens, 2 * width)
-    _swiglu_backward[(tokens * math.ceil(width / BLOCK),)](grad, gate, up, joined, width, BLOCK)
+    _swiglu_backward[(tokens * math.ceil(width / BLOCK),)](grad, gate, up, joined, gate.stride(0), width, BLOCK)
     return joined

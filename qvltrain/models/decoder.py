@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from qvltrain.models.layers.attention import SelfAttention
 from qvltrain.models.layers.block import Block, blocks_of, rotary_frequencies
 from qvltrain.models.layers.linear import Embedding, Linear
 from qvltrain.models.layers.norms import RMSNorm
@@ -45,10 +46,11 @@ class Decoder(nn.Module):
         return sum(mixer.state_bytes(element_size) for mixer in self.mixers())
 
     def use_float8(self) -> None:
-        """For the inner blocks' MLPs. With the outer ones and attention too, the loss drifts by over 1%."""
+        """For attention and the MLPs, but not the first block's, whose rounding all the others would magnify."""
         blocks = blocks_of(self)
-        for block in blocks[1:-1] or blocks:
-            for layer in block.parts()[3].modules():
+        for block in blocks[1:] or blocks:
+            _, mixer, _, mlp = block.parts()
+            for layer in (*mlp.modules(), *(mixer.modules() if isinstance(mixer, SelfAttention) else ())):
                 if isinstance(layer, Linear):
                     layer.float8 = True
 

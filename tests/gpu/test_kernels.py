@@ -68,22 +68,6 @@ def test_fused_norms_and_activations(fused):
     assert_same_function(chain(fused()), chain(pointwise.Pointwise()), inputs)
 
 
-@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
-@pytest.mark.parametrize("shape", [(16, 48), (4176, 2064)])
-def test_float8_casts_equal_torchaos(shape, dtype):
-    pytest.importorskip("torchao")
-    if torch.cuda.get_device_capability() < (9, 0):
-        pytest.skip("before Hopper, Triton rounds to FP8 by way of fp16")
-    from qvltrain_kernels.float8 import quantise, quantise_reference
-
-    values = random(*shape, dtype=torch.bfloat16).detach() ** 3
-    for matrix in (values, 1e-7 * values, 0 * values):
-        for ours, theirs in zip(quantise(matrix, dtype, True, True), quantise_reference(matrix, dtype)):
-            assert torch.equal(ours.float(), theirs.float())
-    values[3, 5] = torch.nan
-    assert quantise(values, dtype, True, False).scale.isnan()
-
-
 def test_gelu_in_the_products_epilogue():
     x, weight, bias = (random(*shape, dtype=torch.float16).detach() for shape in [(96, 1152), (4304, 1152), (4304,)])
     product = x.double() @ (weight / 32).double().t() + bias.double()

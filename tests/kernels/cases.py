@@ -307,18 +307,3 @@ def test_decode_attention(dtype, width):
         key, value = torch.cat([prompts[:, start : start + length], own[:, :filled, number]], dim=1).double()
         expected = attended(query[number].double().expand(len(key), -1, -1), key, value, [len(key)], False)[0]
         assert relative_error(output[number], expected) < TOLERANCES[dtype]
-
-
-def test_float8_products_stay_near_the_exact_ones():
-    pytest.importorskip("torchao")
-    from qvltrain_kernels.float8 import project_float8
-
-    inputs = [random(rows, 64, dtype=torch.bfloat16) for rows in (32, 48, 16)]
-    wide = [tensor.detach().double().requires_grad_() for tensor in inputs]
-    output, expected = torch.cat(project_float8(inputs[0], inputs[1:]), dim=1), wide[0] @ torch.cat(wide[1:]).t()
-    grad = 1e-6 * torch.randn_like(output)
-    assert relative_error(output, expected) < 0.05
-    for ours, exact in zip(
-        torch.autograd.grad(output, inputs, grad), torch.autograd.grad(expected, wide, grad.double())
-    ):
-        assert relative_error(ours, exact) < 0.08

@@ -7,7 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from qvltrain_kernels.float8 import project_float8
 from qvltrain_kernels.linear import Projection, dora_gain, project
+
+# With fewer, casting the weights takes longer than FP8 saves.
+FEWEST_FLOAT8_TOKENS = 2048
 
 # Gives a layer's input again in backward, so that it need not be kept.
 RecomputeInput = Callable[[], Tensor] | None
@@ -80,8 +84,11 @@ class Linear(Adaptable):
 
     @property
     def adapter_is_fused(self) -> bool:
-        """Under dropout each adapter draws its own mask, and under FP8 the fused matmul reads a cast input."""
-        return not (self.training and (self.lora_dropout > 0 or self.float8))
+        """Under dropout each adapter draws its own mask."""
+        return not (self.training and self.lora_dropout > 0)
+
+    def in_float8(self, x: Tensor) -> bool:
+        return self.float8 and self.training and x.shape[0] >= FEWEST_FLOAT8_TOKENS
 
     def projection(self) -> Projection:
         if self.lora_scale == 0 or not self.adapter_is_fused:
@@ -113,13 +120,8 @@ class Linear(Adaptable):
 
 def linears(x: Tensor, *layers: Linear, recompute_input: RecomputeInput = None) -> list[Tensor]:
     """Several linear maps of one input."""
-    if layers[0].float8 and layers[0].training:
-        from qvltrain_kernels.float8 import project_float8
-
-        results = project_float8(x, [layer.weight for layer in layers])
-        outputs = [y if layer.bias is None else y + layer.bias for y, layer in zip(results, layers)]
-    else:
-        outputs = list(project(x, [layer.projection() for layer in layers], recompute_input))
+    apply = project_float8 if layers[0].in_float8(x) else project
+    outputs = list(apply(x, [layer.projection() for layer in layers], recompute_input))
     for number, layer in enumerate(layers):
         if layer.lora_scale and not (layer.adapter_is_fused and layer.lora_magnitude_vector is None):
             outputs[number] = layer.finish_adapter(x, outputs[number])

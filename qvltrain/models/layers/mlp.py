@@ -9,6 +9,7 @@ from torch import Tensor
 
 from qvltrain.models.layers.linear import Linear, RecomputeInput, linears
 from qvltrain.models.layers.sublayer import Backward, Context, Sublayer, dropped_copies
+from qvltrain_kernels.float8 import swiglu_mlp_float8
 from qvltrain_kernels.swiglu import swiglu
 
 # A selection of tokens is padded to this, so that the kernels meet no new kind of shape.
@@ -41,17 +42,24 @@ class SwiGLU(Sublayer):
         return torch.zeros_like(x).index_copy_(0, wanted, update[: len(wanted)])
 
     def _run(self, x: Tensor, recompute_input: RecomputeInput) -> Tensor:
+        if self.down_proj.in_float8(x) and self._weights_alone():
+            return swiglu_mlp_float8(x, self.gate_proj.weight, self.up_proj.weight, self.down_proj.weight)
         gate, up = linears(x, self.gate_proj, self.up_proj, recompute_input=recompute_input)
         activate = functools.partial(swiglu, gate, up)
         return self.down_proj(activate(), activate if recompute_input else None)
+
+    def _weights_alone(self) -> bool:
+        """An adapter that is switched off counts too: a reference must round as its policy does."""
+        layers = self.gate_proj, self.up_proj, self.down_proj
+        return all(layer.bias is None and layer.lora_A is None for layer in layers)
 
     def kept(self, backward: Backward) -> float:
         hidden, mlp = self.shape.hidden, self.shape.mlp
         if backward.dropout:
             return 2 * mlp + dropped_copies(2 * hidden + mlp, backward)
-        if backward.trains and self.down_proj.float8:
-            # At every level of recomputation; one byte each, but for adapters.
-            return 2 * mlp + (hidden + mlp) / (1 if backward.adapters else backward.element_size)
+        if backward.trains and self.down_proj.float8 and not backward.adapters:
+            # One byte each, at every level of recomputation.
+            return 2 * mlp + (hidden + mlp) / backward.element_size
         return 2 * mlp + (hidden + mlp) * (backward.trains and not backward.recomputes_inputs)
 
     def temporary(self) -> int:
