@@ -5,6 +5,7 @@ last matmul follows its autograd node, where a replay can skip it. Every dimensi
 """
 
 import functools
+import os
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from qvltrain_kernels import float8_casts
 from qvltrain_kernels.accumulate import accumulate_, add_term_, begin_term
-from qvltrain_kernels.float8_casts import Operands, Quantised, Transposed
+from qvltrain_kernels.float8_casts import Operands, Quantised
 from qvltrain_kernels.linear import Projection, adjoining
 from qvltrain_kernels.nf4 import dense
 
@@ -117,30 +118,43 @@ def _backward(
 ) -> tuple[Tensor, list[Tensor | None]]:
     """The gradients of one matmul's input and weights."""
     casts, (x_values, x_scales, peaks) = _casts(grad.device), kept
-    quantised = casts.cast_gradient(grad, gate_up, x_scales, peaks)
     x = None if x_values is None else Quantised(x_values, x_scales)
-    transposed = casts.transpose(_view_or_copy(weights), quantised, x, peaks)
-    grad_x = _matmul(quantised, transposed.weight, grad.new_empty((grad.shape[0], weights[0].shape[1])), None, 1)
-    del quantised
-    return grad_x, [None] * len(weights) if x is None else _weight_gradients(transposed, weights, trained)
+    hopper_kernel = _hopper_kernel(grad.device)
+    cast = casts.cast_gradient(grad, gate_up, x_scales, peaks)
+    transposed = casts.transpose(_view_or_copy(weights), x, cast, peaks, hopper_kernel is None)
+    grad_x = _matmul(cast, transposed.weight, grad.new_empty((grad.shape[0], weights[0].shape[1])), None, 1)
+    if x is None:
+        return grad_x, [None] * len(weights)
+    if hopper_kernel is None:
+        add_gradient_ = functools.partial(_add_weight_gradient_, transposed.grad, transposed.x, peaks[0])
+    else:
+        add_gradient_ = functools.partial(hopper_kernel, cast.values, transposed.x, peaks)
+    return grad_x, _deliver(add_gradient_, weights, trained)
 
 
-def _weight_gradients(
-    transposed: Transposed, weights: Sequence[Tensor], trained: Sequence[bool]
+def _add_weight_gradient_(grad_t: Tensor, x_t: Tensor, scale: Tensor, total: Tensor, overwrite: bool) -> None:
+    factors = grad_t, x_t.t(), scale, torch.ones_like(scale)
+    if overwrite:
+        torch._scaled_mm(*factors, out_dtype=total.dtype, out=total)
+    else:
+        accumulate_(total, torch._scaled_mm(*factors, out_dtype=torch.bfloat16))
+
+
+def _deliver(
+    add_gradient_: Callable[[Tensor, bool], None], weights: Sequence[Tensor], trained: Sequence[bool]
 ) -> list[Tensor | None]:
-    _, grad, x, scale = transposed
-    matmul = functools.partial(torch._scaled_mm, grad, x.t(), scale, _one(scale.device), use_fast_accum=FAST[2])
+    """What autograd gets of the joined weight's gradient."""
     sums: list[Any] = [getattr(weight, "main_grad", None) for weight in weights]
     grads: list[Tensor | None] = [None] * len(weights)
     total = adjoining(sums, 0) if all(trained) and all(one is not None for one in sums) else None
     if total is not None:
         (overwrite,) = {begin_term(weight) for weight in weights}
-        if overwrite:
-            matmul(out_dtype=total.dtype, out=total)
-        else:
-            accumulate_(total, matmul(out_dtype=weights[0].dtype))
+        add_gradient_(total, overwrite)
         return grads
-    for number, term in enumerate(matmul(out_dtype=weights[0].dtype).split([len(weight) for weight in weights])):
+    sizes = [len(weight) for weight in weights]
+    terms = weights[0].new_empty((sum(sizes), weights[0].shape[1]))
+    add_gradient_(terms, True)
+    for number, term in enumerate(terms.split(sizes)):
         if trained[number] and sums[number] is not None:
             add_term_(weights[number], term)
         elif trained[number]:
@@ -150,6 +164,9 @@ def _weight_gradients(
 
 def _matmul(left: Quantised, right: Quantised, out: Tensor, bias: Tensor | None = None, which: int = 0) -> Tensor:
     """out = left @ right' + bias"""
+    if out.is_cpu:
+        product = left.values.float() @ right.values.float().t() * left.scales * right.scales.t()
+        return out.copy_(product if bias is None else product + bias)
     return torch._scaled_mm(
         left.values, right.values.t(), left.scales, right.scales.t(), bias, None, out.dtype, FAST[which], out=out
     )
@@ -186,5 +203,9 @@ def _casts(device: torch.device) -> ModuleType:
 
 
 @functools.cache
-def _one(device: torch.device) -> Tensor:
-    return torch.ones((), device=device)
+def _hopper_kernel(device: torch.device) -> Callable[..., None] | None:
+    if device.type != "cuda" or torch.cuda.get_device_capability(device) != (9, 0) or os.environ.get("F8_NO_GLUON"):
+        return None
+    from qvltrain_kernels.float8_gluon import add_weight_gradient_
+
+    return add_weight_gradient_

@@ -30,23 +30,22 @@ class Quantised(NamedTuple):
 class Operands(NamedTuple):
     x: Quantised
     weight: Quantised
-    # The weight's largest scale; then room for the largest product of a token's scales in x and in the gradient.
+    # Room for the largest product of a token's scales in x and in the gradient; then the weight's largest scale.
     peaks: Tensor
 
 
 class Transposed(NamedTuple):
-    """The weight's gradient is grad @ x' × scale. Those three are None if it is not wanted."""
+    """Those that were asked for. The weight's gradient is grad @ x' × peaks[0]."""
 
     weight: Quantised
-    grad: Any
     x: Any
-    scale: Any
+    grad: Any
 
 
 def cast_operands(x: Tensor, weight: Tensor, gated: bool) -> Operands:
     """If `gated`, x holds a gate and its other factor side by side, and what is cast is their SwiGLU."""
     inputs, weights = _cast(swiglu_reference(*x.float().chunk(2, dim=1)) if gated else x), _cast(weight)
-    return Operands(inputs, weights, F.pad(weights.scales.max()[None], (0, 1)))
+    return Operands(inputs, weights, F.pad(weights.scales.max()[None], (1, 0)))
 
 
 def cast_gradient(grad: Tensor, gate_up: Tensor | None, x_scales: Tensor | None, peaks: Tensor) -> Quantised:
@@ -56,20 +55,18 @@ def cast_gradient(grad: Tensor, gate_up: Tensor | None, x_scales: Tensor | None,
         grad = torch.cat([torch.ops.aten.silu_backward(grad * up, gate), grad * F.silu(gate)], dim=1)
     quantised = _cast(grad)
     if x_scales is not None:
-        peaks.data[1] = (quantised.scales * x_scales).max()
+        peaks.data[0] = (quantised.scales * x_scales).max()
     return quantised
 
 
-def transpose(weight: Tensor, grad: Quantised, x: Quantised | None, peaks: Tensor) -> Transposed:
-    weights = Quantised(_transposed(weight, 1 / peaks[0]), peaks[0].repeat(weight.shape[1], 1))
+def transpose(weight: Tensor, x: Quantised | None, grad: Quantised, peaks: Tensor, grad_too: bool) -> Transposed:
+    """x takes both scales of each token, so the gradient's values stay as they are."""
+    weight_t = Quantised(_transposed(weight / peaks[1:], 0), peaks[1].repeat(weight.shape[1], 1))
     if x is None:
-        return Transposed(weights, None, None, None)
-    # Each operand takes half of a token's distance from the peak, so that neither underflows soon.
-    share = grad.scales * x.scales / peaks[1]
-    half = share.clamp(min=SMALLEST_SCALE**2).log2().div(2).floor().exp2()
-    padding = -len(share) % TOKEN_MULTIPLE
-    pair = _transposed(grad.values, half, padding), _transposed(x.values, share / half, padding)
-    return Transposed(weights, *pair, peaks[1].clone())
+        return Transposed(weight_t, None, None)
+    padding = -len(x.values) % TOKEN_MULTIPLE
+    x_t = _transposed(x.values.float() * (x.scales * grad.scales / peaks[0]), padding)
+    return Transposed(weight_t, x_t, _transposed(grad.values.float(), padding) if grad_too else None)
 
 
 def _cast(matrix: Tensor) -> Quantised:
@@ -78,5 +75,5 @@ def _cast(matrix: Tensor) -> Quantised:
     return Quantised((matrix / scales).to(FLOAT8), scales)
 
 
-def _transposed(matrix: Tensor, factors: Tensor, padding: int = 0) -> Tensor:
-    return F.pad(matrix.float() * factors, (0, 0, 0, padding)).t().contiguous().to(FLOAT8)
+def _transposed(matrix: Tensor, padding: int) -> Tensor:
+    return F.pad(matrix, (0, 0, 0, padding)).t().contiguous().to(FLOAT8)

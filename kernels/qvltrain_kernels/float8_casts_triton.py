@@ -1,5 +1,7 @@
 """`float8_casts.py` in one launch for each function, as small passes wait for the host."""
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -15,7 +17,6 @@ EXPONENT_BITS, MANTISSA_BITS = tl.constexpr(0x7F800000), tl.constexpr(0x007FFFFF
 # So much of a row stays in registers while its scale is found. The rest is read again, from the cache.
 MOST_COLUMNS, WARP_COLUMNS = 8192, 512
 TILE_ROWS, TILE_COLUMNS, TILE_WARPS = 128, 128, 8
-PAIRS = True
 
 
 @triton.jit
@@ -95,8 +96,9 @@ def _float8_operands(
     if row < tokens:
         _cast_row(x, x_values, x_scales, row, WIDTH, GATED, BLOCK)
     else:
-        seen = tl.load(peaks)
-        _raise_peak(peaks, seen, _cast_row(weight, weight_values, weight_scales, row - tokens, WIDTH, False, BLOCK))
+        seen = tl.load(peaks + 1)
+        scale = _cast_row(weight, weight_values, weight_scales, row - tokens, WIDTH, False, BLOCK)
+        _raise_peak(peaks + 1, seen, scale)
 
 
 @triton.jit
@@ -106,76 +108,58 @@ def _float8_gradient(
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     if x_scales is not None:
-        seen, x_scale = tl.load(peaks + 1), tl.load(x_scales + row)
+        seen, x_scale = tl.load(peaks), tl.load(x_scales + row)
     if gate_up is None:
         scale = _cast_row(grad, values, scales, row, WIDTH, False, BLOCK)
     else:
         scale = _cast_swiglu_gradients(grad, gate_up, values, scales, row, WIDTH, BLOCK)
     if x_scales is not None:
-        _raise_peak(peaks + 1, seen, scale * x_scale)
-
-
-@triton.jit
-def _factors(grad_scales: tl.tensor, x_scales: tl.tensor, peak: tl.tensor, token: tl.tensor, FOR_X: tl.constexpr) -> tl.tensor:
-    share = tl.load(grad_scales + token) * tl.load(x_scales + token) / peak
-    # Halves the exponent, rounding down.
-    half = (((share.to(tl.int32, bitcast=True) >> 1) + (127 << 22)) & EXPONENT_BITS).to(tl.float32, bitcast=True)
-    return share / half if FOR_X else half
+        _raise_peak(peaks, seen, scale * x_scale)
 
 
 @triton.jit
 def _transpose_tokens(
-    matrix: tl.tensor, transposed: tl.tensor, grad_scales: tl.tensor, x_scales: tl.tensor, peak: tl.tensor,
-    start: tl.tensor, column: tl.tensor, tokens: int, padded_tokens: int,
-    WIDTH: tl.constexpr, FOR_X: tl.constexpr, ROWS: tl.constexpr, PAIRS: tl.constexpr,
+    matrix: tl.tensor, transposed: tl.tensor, scales: tl.tuple, tile: tl.tensor, tokens: int, padded_tokens: int,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Two tokens' bytes travel as one element, as the hardware transposes only 16-bit tiles."""
-    if PAIRS:
-        even = start + 2 * tl.arange(0, ROWS // 2)[:, None]
-        pairs = tl.zeros([ROWS // 2, column.shape[1]], tl.uint16)
-        for byte in tl.static_range(2):
-            token = even + byte
-            tile = tl.load(matrix + token * WIDTH + column, (token < tokens) & (column < WIDTH), other=0.0)
-            factors = _factors(grad_scales, x_scales, peak, tl.minimum(token, tokens - 1), FOR_X)
-            tile = (tile.to(tl.float32) * factors).to(tile.dtype)
-            pairs |= tile.to(tl.uint8, bitcast=True).to(tl.uint16) << (8 * byte)
-        place = column * (padded_tokens // 16 * 8) + start // 16 * 8 + tl.arange(0, ROWS // 2)[:, None]
-        tl.store(transposed.to(tl.pointer_type(tl.uint16)) + place, pairs, column < WIDTH)
-    else:
-        token = start + tl.arange(0, ROWS)[:, None]
-        tile = tl.load(matrix + token * WIDTH + column, (token < tokens) & (column < WIDTH), other=0.0)
-        factors = _factors(grad_scales, x_scales, peak, tl.minimum(token, tokens - 1), FOR_X)
-        tl.store(transposed + column * padded_tokens + token, tile.to(tl.float32) * factors, column < WIDTH)
+    pair = (tile // tl.cdiv(WIDTH, COLUMNS) * (ROWS // 2) + tl.arange(0, ROWS // 2)).to(tl.int64)[:, None]
+    column = (tile % tl.cdiv(WIDTH, COLUMNS) * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
+    pairs = tl.zeros([ROWS // 2, COLUMNS], tl.uint16)
+    for byte in tl.static_range(2):
+        token = 2 * pair + byte
+        values = tl.load(matrix + token * WIDTH + column, (token < tokens) & (column < WIDTH), other=0.0)
+        if scales is not None:
+            own = tl.load(scales[0] + token, token < tokens, 0.0) * tl.load(scales[1] + token, token < tokens, 0.0)
+            values = (values.to(tl.float32) * (own / tl.load(scales[2]))).to(values.dtype)
+        pairs |= values.to(tl.uint8, bitcast=True).to(tl.uint16) << (8 * byte)
+    # So written, the compiler knows that each row is aligned.
+    stride = padded_tokens // 16 * 8
+    tl.store(transposed.to(tl.pointer_type(tl.uint16)) + column * stride + pair, pairs, column < WIDTH)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _float8_transpose(
-    weight: tl.tensor, weight_t: tl.tensor, weight_scales: tl.tensor, grad: tl.tensor, grad_scales: tl.tensor,
-    grad_t: tl.tensor, x: tl.tensor, x_scales: tl.tensor, x_t: tl.tensor, scale: tl.tensor, peaks: tl.tensor,
-    tokens: int, padded_tokens: int, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, PAIRS: tl.constexpr,
+    weight: tl.tensor, weight_t: tl.tensor, weight_scales: tl.tensor, x: tl.tensor, x_scales: tl.tensor,
+    x_t: tl.tensor, grad: tl.tensor, grad_scales: tl.tensor, grad_t: tl.tensor, peaks: tl.tensor, tokens: int,
+    padded_tokens: int, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The weight's tiles come first. Then, for each range of tokens, those of x and those of the gradient."""
-    inputs, outputs = tl.cdiv(INPUTS, COLUMNS), tl.cdiv(OUTPUTS, COLUMNS)
-    tile, weight_tiles = tl.program_id(0), tl.cdiv(OUTPUTS, ROWS) * inputs
-    column = tl.arange(0, COLUMNS)[None, :].to(tl.int64)
+    """The weight's tiles come first, then those of x, then the gradient's."""
+    tile, across = tl.program_id(0), tl.cdiv(INPUTS, COLUMNS)
+    weight_tiles, x_tiles = tl.cdiv(OUTPUTS, ROWS) * across, padded_tokens // ROWS * across
     if tile < weight_tiles:
-        row = (tile // inputs * ROWS).to(tl.int64) + tl.arange(0, ROWS)[:, None]
-        column, peak = column + tile % inputs * COLUMNS, tl.load(peaks)
-        inside = (row < OUTPUTS) & (column < INPUTS)
+        row = (tile // across * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+        column = (tile % across * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
+        inside, peak = (row < OUTPUTS) & (column < INPUTS), tl.load(peaks + 1)
         values = tl.load(weight + row * INPUTS + column, inside).to(tl.float32) * (1 / peak)
         tl.store(weight_t + column * OUTPUTS + row, values, inside)
-        tl.store(weight_scales + column, peak, (tile < inputs) & (column < INPUTS))
-    elif x is not None:
-        tile, peak = tile - weight_tiles, tl.load(peaks + 1)
-        tl.store(scale, peak, tile == 0)
-        start, across = (tile // (inputs + outputs) * ROWS).to(tl.int64), tile % (inputs + outputs)
-        if across < inputs:
-            column += across * COLUMNS
-            _transpose_tokens(x, x_t, grad_scales, x_scales, peak, start, column, tokens, padded_tokens, INPUTS, True, ROWS, PAIRS)
-        else:
-            column += (across - inputs) * COLUMNS
-            _transpose_tokens(grad, grad_t, grad_scales, x_scales, peak, start, column, tokens, padded_tokens, OUTPUTS, False, ROWS, PAIRS)
+        tl.store(weight_scales + column, peak, (tile < across) & (column < INPUTS))
+    elif x_t is not None:
+        tile -= weight_tiles
+        if tile < x_tiles:
+            _transpose_tokens(x, x_t, (x_scales, grad_scales, peaks), tile, tokens, padded_tokens, INPUTS, ROWS, COLUMNS)
+        elif grad_t is not None:
+            _transpose_tokens(grad, grad_t, None, tile - x_tiles, tokens, padded_tokens, OUTPUTS, ROWS, COLUMNS)
 
 
 def _empty(like: Tensor, rows: int, width: int) -> Quantised:
@@ -187,8 +171,8 @@ def _block_and_warps(width: int) -> tuple[int, int]:
     return block, max(1, block // WARP_COLUMNS)
 
 
-def _cdiv(size: int, part: int) -> int:
-    return -(-size // part)
+def _tiles(rows: int, columns: int) -> int:
+    return math.ceil(rows / TILE_ROWS) * math.ceil(columns / TILE_COLUMNS)
 
 
 def cast_operands(x: Tensor, weight: Tensor, gated: bool) -> Operands:
@@ -208,16 +192,16 @@ def cast_gradient(grad: Tensor, gate_up: Tensor | None, x_scales: Tensor | None,
     return quantised
 
 
-def transpose(weight: Tensor, grad: Quantised, x: Quantised | None, peaks: Tensor) -> Transposed:
+def transpose(weight: Tensor, x: Quantised | None, grad: Quantised, peaks: Tensor, grad_too: bool) -> Transposed:
     (outputs, inputs), tokens = weight.shape, grad.values.shape[0]
-    padded, tiles = tokens + -tokens % TOKEN_MULTIPLE, _cdiv(outputs, TILE_ROWS) * _cdiv(inputs, TILE_COLUMNS)
-    weight_t, grad_t, x_t, scale = _empty(peaks, inputs, outputs), None, None, None
+    padded, tiles = tokens + -tokens % TOKEN_MULTIPLE, _tiles(outputs, inputs)
+    weight_t, x_t, grad_t = _empty(peaks, inputs, outputs), None, None
     if x is not None:
-        grad_t, x_t = grad.values.new_empty((outputs, padded)), x.values.new_empty((inputs, padded))
-        scale = peaks.new_empty(())
-        tiles += _cdiv(padded, TILE_ROWS) * (_cdiv(inputs, TILE_COLUMNS) + _cdiv(outputs, TILE_COLUMNS))
+        x_t, tiles = x.values.new_empty((inputs, padded)), tiles + _tiles(padded, inputs)
+        if grad_too:
+            grad_t, tiles = grad.values.new_empty((outputs, padded)), tiles + _tiles(padded, outputs)
     _float8_transpose[(tiles,)](
-        weight.contiguous(), *weight_t, *grad, grad_t, *(x or (None, None)), x_t, scale, peaks, tokens, padded,
-        outputs, inputs, TILE_ROWS, TILE_COLUMNS, PAIRS, num_warps=TILE_WARPS,
+        weight.contiguous(), *weight_t, *(x or (None, None)), x_t, *grad, grad_t, peaks, tokens, padded, outputs,
+        inputs, TILE_ROWS, TILE_COLUMNS, num_warps=TILE_WARPS,
     )  # fmt: skip
-    return Transposed(weight_t, grad_t, x_t, scale)
+    return Transposed(weight_t, x_t, grad_t)

@@ -13,6 +13,7 @@ from qvltrain.models.layers.block import Recompute, blocks_of
 from qvltrain_kernels import float8_casts
 from qvltrain_kernels.accumulate import restart_sum
 from qvltrain_kernels.float8 import project_float8, swiglu_mlp_float8
+from qvltrain_kernels.float8_casts import FLOAT8, TOKEN_MULTIPLE
 from qvltrain_kernels.linear import Projection, project_reference
 from qvltrain_kernels.swiglu import swiglu
 from tests.support import direct, mixed_rows, relative_error
@@ -70,11 +71,28 @@ def test_the_cast_kernels_equal_their_references(tokens, inputs, outputs, gated)
         grad[3] = 0
         operands = casts.cast_operands(x, weight, gated)
         cast = casts.cast_gradient(grad, gate_up, operands.x.scales, operands.peaks)
-        return tree_leaves([operands, cast, casts.transpose(weight, cast, operands.x, operands.peaks)])
+        return tree_leaves([operands, cast, casts.transpose(weight, operands.x, cast, operands.peaks, True)])
 
     for ours, expected in zip(results(float8_casts_triton), results(float8_casts), strict=True):
         # The two sigmoids differ in their last bits, which tips a few roundings.
         assert (ours.float() != expected.float()).float().mean() <= 1e-3 * gated
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("tokens", "inputs", "outputs"), [(16, 48, 32), (16400, 2064, 4112)])
+def test_hoppers_weight_gradient_sums_many_small_terms(tokens, inputs, outputs):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
+    from qvltrain_kernels.float8_gluon import add_weight_gradient_
+
+    # The mean makes the sum outgrow its terms.
+    grad, x = ((torch.randn(tokens, width, device="cuda") + 0.3).to(FLOAT8) for width in (outputs, inputs))
+    x_t = F.pad(x.float(), (0, 0, 0, -tokens % TOKEN_MULTIPLE)).t().contiguous().to(FLOAT8)
+    buffer, scale = torch.full((outputs + 1, inputs), torch.nan, device="cuda"), torch.tensor(0.25, device="cuda")
+    for terms in (1, 2):
+        add_weight_gradient_(grad, x_t, scale, buffer[:-1], overwrite=terms == 1)
+        assert relative_error(buffer[:-1], terms / 4 * grad.double().t() @ x.double()) < 0.01
+    assert buffer[-1].isnan().all()
 
 
 def test_projections_with_biases_and_some_adapters(device):
