@@ -195,7 +195,7 @@ def _view_or_copy(matrices: Sequence[Tensor], dim: int = 0) -> Tensor:
 
 @functools.cache
 def _casts(device: torch.device) -> ModuleType:
-    if device.type != "cuda":
+    if device.type == "cpu":
         return float8_casts
     from qvltrain_kernels import float8_casts_triton
 

@@ -30,7 +30,7 @@ def choose_kernels(engine: Engine, config: ModelConfig) -> str:
         model.sequence_group = Ulysses(mesh.sequence_group)
     if config.fp8:
         _check_float8(engine)
-    return f"{model.ops.name} norms and activations, {attention} attention" + ", FP8 MLPs" * config.fp8
+    return f"{model.ops.name} norms and activations, {attention} attention" + ", FP8 matmuls" * config.fp8
 
 
 def _check_float8(engine: Engine) -> None:
@@ -38,5 +38,5 @@ def _check_float8(engine: Engine) -> None:
         raise UserError("model.fp8: needs a GPU from Ada or Hopper on")
     if engine.dtype != torch.bfloat16:
         raise UserError("model.fp8: needs trainer.precision=bf16-mixed")
-    if importlib.util.find_spec("torchao") is None:
-        raise UserError("model.fp8: needs the torchao package; install qvltrain's fp8 extra")
+    if not triton_runs_on(engine.device):
+        raise UserError("model.fp8: needs the triton package")

@@ -17,6 +17,8 @@ PARTS = {
     "dora": {"lora": LoraConfig(rank=32, use_dora=True)},
     "whole": {"lora": LoraConfig(rank=32), "full": ["aligner", "lm_head"]},
     "tokens": {"lora": LoraConfig(rank=32), "new_tokens": ["<cell>"]},
+    "fp8": {"fp8": True},
+    "fp8-lora": {"fp8": True, "lora": LoraConfig(rank=32)},
     "top": {"freeze_parameters": ["embed_tokens", "layers.0-3"]},
 }
 PACK, ROW = PassSize(8192, 16000), PassSize(41008, 80000)

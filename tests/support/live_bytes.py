@@ -62,6 +62,8 @@ def pretend_gpu(monkeypatch):
     for module in ("cross_entropy", "linear"):
         monkeypatch.setattr(f"qvltrain_kernels.{module}.add_matmul_", lambda *_, **__: None)
     monkeypatch.setattr(host_stash, "PAGE_BYTES", 2**28)
+    monkeypatch.setattr("qvltrain_kernels.float8._matmul", lambda left, right, out, *_: out)
+    monkeypatch.setattr("qvltrain_kernels.float8._hopper_kernel", lambda _: lambda *_: None)
 
 
 def peak_bytes(blueprint, size, labels, plan=None):

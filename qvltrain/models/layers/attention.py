@@ -58,7 +58,10 @@ class SelfAttention(Mixer):
         return 2 * self.query_width
 
     def kept(self, backward: Backward) -> float:
-        size = (2 + self.shape.qk_norm) * (self.query_width + self.key_width)
+        # In FP8 the values share a buffer with the unrotated queries and keys.
+        size = (2 + (self.shape.qk_norm or self.o_proj.float8)) * (self.query_width + self.key_width)
+        if backward.trains and self.o_proj.float8 and not backward.adapters:
+            return size + (self.shape.hidden + self.query_width) / backward.element_size
         if backward.sequence_parallel and backward.trains:
             # Attention keeps its output by heads, and the next projection the same by tokens.
             size += self.query_width
