@@ -57,7 +57,7 @@ def mlp_inputs(device, tokens=80):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("gated", [False, True])
-@pytest.mark.parametrize(("tokens", "inputs", "outputs"), [(16, 48, 32), (1040, 8208, 16416)])
+@pytest.mark.parametrize(("tokens", "inputs", "outputs"), [(16, 8208, 32), (1040, 272, 16416)])
 def test_the_cast_kernels_equal_their_references(tokens, inputs, outputs, gated):
     if torch.cuda.get_device_capability() < (9, 0):
         pytest.skip("before Hopper, Triton rounds to FP8 by way of fp16")
