@@ -3,7 +3,7 @@
     python -m benchmarks.float8_loss --model WORK/2b --work WORK [--only bf16|fp8|report]
 
 Each run's steps stay in WORK/runs as they come, so `--only report` compares interrupted runs too. `model.fp8` refuses a
-CPU, where it would only be slower; here a CPU runs torchao's casts and PyTorch's FP8 matmul all the same.
+CPU, where it would only be slower; here a CPU runs the casts' and the matmuls' references all the same.
 """
 
 import argparse
@@ -75,7 +75,9 @@ def report(folders: dict[str, Path], steps: int) -> bool:
         print(f"step {step + 1}: bf16 {exact[step]:.4f}, FP8 {fp8[step]:.4f}")
     summary = {"largest gap": max(gaps), "at step": gaps.index(max(gaps)) + 1, "mean gap": sum(gaps) / len(gaps)}
     print(json.dumps(summary))
-    return len(gaps) == steps and all(gap <= LIMIT for gap in gaps)
+    if not any(gaps):
+        print("No FP8 matmul ran, as small passes stay in bf16. Give more --rows.")
+    return len(gaps) == steps and any(gaps) and all(gap <= LIMIT for gap in gaps)
 
 
 def main() -> None:

@@ -5,7 +5,6 @@ last matmul follows its autograd node, where a replay can skip it. Every dimensi
 """
 
 import functools
-import os
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
@@ -19,8 +18,6 @@ from qvltrain_kernels.accumulate import accumulate_, add_term_, begin_term
 from qvltrain_kernels.float8_casts import Operands, Quantised
 from qvltrain_kernels.linear import Projection, adjoining
 from qvltrain_kernels.nf4 import dense
-
-FAST = [True, True, False]
 
 
 def project_float8(
@@ -122,7 +119,7 @@ def _backward(
     hopper_kernel = _hopper_kernel(grad.device)
     cast = casts.cast_gradient(grad, gate_up, x_scales, peaks)
     transposed = casts.transpose(_view_or_copy(weights), x, cast, peaks, hopper_kernel is None)
-    grad_x = _matmul(cast, transposed.weight, grad.new_empty((grad.shape[0], weights[0].shape[1])), None, 1)
+    grad_x = _matmul(cast, transposed.weight, grad.new_empty((grad.shape[0], weights[0].shape[1])))
     if x is None:
         return grad_x, [None] * len(weights)
     if hopper_kernel is None:
@@ -133,6 +130,7 @@ def _backward(
 
 
 def _add_weight_gradient_(grad_t: Tensor, x_t: Tensor, scale: Tensor, total: Tensor, overwrite: bool) -> None:
+    """Without fast accumulation, which over so many tokens would lose 1% of the sum."""
     factors = grad_t, x_t.t(), scale, torch.ones_like(scale)
     if overwrite:
         torch._scaled_mm(*factors, out_dtype=total.dtype, out=total)
@@ -162,14 +160,13 @@ def _deliver(
     return grads
 
 
-def _matmul(left: Quantised, right: Quantised, out: Tensor, bias: Tensor | None = None, which: int = 0) -> Tensor:
+def _matmul(left: Quantised, right: Quantised, out: Tensor, bias: Tensor | None = None) -> Tensor:
     """out = left @ right' + bias"""
     if out.is_cpu:
         product = left.values.float() @ right.values.float().t() * left.scales * right.scales.t()
         return out.copy_(product if bias is None else product + bias)
-    return torch._scaled_mm(
-        left.values, right.values.t(), left.scales, right.scales.t(), bias, None, out.dtype, FAST[which], out=out
-    )
+    factors = left.values, right.values.t(), left.scales, right.scales.t()
+    return torch._scaled_mm(*factors, bias, out_dtype=out.dtype, use_fast_accum=True, out=out)
 
 
 def _joined_adapters(projections: Sequence[Projection]) -> tuple[Tensor | None, Tensor | None]:
@@ -204,7 +201,7 @@ def _casts(device: torch.device) -> ModuleType:
 
 @functools.cache
 def _hopper_kernel(device: torch.device) -> Callable[..., None] | None:
-    if device.type != "cuda" or torch.cuda.get_device_capability(device) != (9, 0) or os.environ.get("F8_NO_GLUON"):
+    if device.type != "cuda" or torch.cuda.get_device_capability(device) != (9, 0):
         return None
     from qvltrain_kernels.float8_gluon import add_weight_gradient_
 

@@ -49,7 +49,7 @@ def cast_operands(x: Tensor, weight: Tensor, gated: bool) -> Operands:
 
 
 def cast_gradient(grad: Tensor, gate_up: Tensor | None, x_scales: Tensor | None, peaks: Tensor) -> Quantised:
-    """With `gate_up`, the gradient is first taken back through their SwiGLU. With `x_scales`, this completes `peaks`."""
+    """With `gate_up`, the gradient first goes back through their SwiGLU. With `x_scales`, this completes `peaks`."""
     if gate_up is not None:
         (gate, up), grad = gate_up.float().chunk(2, dim=1), grad.float()
         grad = torch.cat([torch.ops.aten.silu_backward(grad * up, gate), grad * F.silu(gate)], dim=1)
@@ -70,8 +70,9 @@ def transpose(weight: Tensor, x: Quantised | None, grad: Quantised, peaks: Tenso
 
 
 def _cast(matrix: Tensor) -> Quantised:
-    largest = matrix.abs().amax(1, keepdim=True).double()
-    scales = (largest / LARGEST_VALUE).clamp(min=SMALLEST_SCALE).log2().ceil().exp2().float()
+    least = (matrix.abs().amax(1, keepdim=True).double() / LARGEST_VALUE).float().clamp(min=SMALLEST_SCALE)
+    mantissa = least.frexp().mantissa
+    scales = torch.where(mantissa == 0.5, least, least / mantissa)  # the next power of two
     return Quantised((matrix / scales).to(FLOAT8), scales)
 
 

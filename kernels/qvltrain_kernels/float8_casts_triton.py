@@ -118,6 +118,18 @@ def _float8_gradient(
 
 
 @triton.jit
+def _read_tokens(
+    matrix: tl.tensor, scales: tl.tuple, token: tl.tensor, column: tl.tensor, tokens: int, WIDTH: tl.constexpr
+) -> tl.tensor:
+    values = tl.load(matrix + token * WIDTH + column, (token < tokens) & (column < WIDTH), other=0.0)
+    if scales is not None:
+        x_scales, grad_scales, peak = scales
+        token = tl.minimum(token, tokens - 1)
+        values = values.to(tl.float32) * (tl.load(x_scales + token) * tl.load(grad_scales + token) / tl.load(peak))
+    return values
+
+
+@triton.jit
 def _transpose_tokens(
     matrix: tl.tensor, transposed: tl.tensor, scales: tl.tuple, tile: tl.tensor, tokens: int, padded_tokens: int,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -125,17 +137,13 @@ def _transpose_tokens(
     """Two tokens' bytes travel as one element, as the hardware transposes only 16-bit tiles."""
     pair = (tile // tl.cdiv(WIDTH, COLUMNS) * (ROWS // 2) + tl.arange(0, ROWS // 2)).to(tl.int64)[:, None]
     column = (tile % tl.cdiv(WIDTH, COLUMNS) * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
-    pairs = tl.zeros([ROWS // 2, COLUMNS], tl.uint16)
-    for byte in tl.static_range(2):
-        token = 2 * pair + byte
-        values = tl.load(matrix + token * WIDTH + column, (token < tokens) & (column < WIDTH), other=0.0)
-        if scales is not None:
-            own = tl.load(scales[0] + token, token < tokens, 0.0) * tl.load(scales[1] + token, token < tokens, 0.0)
-            values = (values.to(tl.float32) * (own / tl.load(scales[2]))).to(values.dtype)
-        pairs |= values.to(tl.uint8, bitcast=True).to(tl.uint16) << (8 * byte)
+    even = _read_tokens(matrix, scales, 2 * pair, column, tokens, WIDTH)
+    odd = _read_tokens(matrix, scales, 2 * pair + 1, column, tokens, WIDTH)
+    # Joined before the cast: CUDA 12.8's assembler loses bytes if the two that one instruction casts then part.
+    low, high = tl.join(even, odd).to(tl.float8e4nv).to(tl.uint8, bitcast=True).to(tl.uint16).split()
     # So written, the compiler knows that each row is aligned.
     stride = padded_tokens // 16 * 8
-    tl.store(transposed.to(tl.pointer_type(tl.uint16)) + column * stride + pair, pairs, column < WIDTH)
+    tl.store(transposed.to(tl.pointer_type(tl.uint16)) + column * stride + pair, low | high << 8, column < WIDTH)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -157,7 +165,8 @@ def _float8_transpose(
     elif x_t is not None:
         tile -= weight_tiles
         if tile < x_tiles:
-            _transpose_tokens(x, x_t, (x_scales, grad_scales, peaks), tile, tokens, padded_tokens, INPUTS, ROWS, COLUMNS)
+            scales = x_scales, grad_scales, peaks
+            _transpose_tokens(x, x_t, scales, tile, tokens, padded_tokens, INPUTS, ROWS, COLUMNS)
         elif grad_t is not None:
             _transpose_tokens(grad, grad_t, None, tile - x_tiles, tokens, padded_tokens, OUTPUTS, ROWS, COLUMNS)
 

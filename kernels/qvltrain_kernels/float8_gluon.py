@@ -1,7 +1,7 @@
 """A weight's gradient from FP8 factors on Hopper, added straight to its sum.
 
-The matrix units read FP8 from shared memory only along the summed dimension, so a library needs both factors transposed.
-Here the output's gradient, which is the larger, stays as it is: each warp transposes its part on the way to its registers.
+The matrix units read FP8 from shared memory only along the summed dimension, so a library needs both factors
+transposed. Here the output's gradient stays as it is: each warp transposes its part on the way to its registers.
 """
 
 import functools
@@ -13,15 +13,29 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from qvltrain_kernels.float8_casts import TOKEN_MULTIPLE
+
 # A tile's rows, for each of two warpgroups; its columns; and the tokens of a step.
-ROWS, COLUMNS, TOKENS = gl.constexpr(64), gl.constexpr(256), gl.constexpr(128)
+ROWS, COLUMNS, TOKENS = gl.constexpr(64), gl.constexpr(256), gl.constexpr(TOKEN_MULTIPLE)
 STAGES, GROUP = gl.constexpr(4), gl.constexpr(16)
-PAIRS_LAYOUT, BYTES_LAYOUT = gl.NVMMASharedLayout(128, 16), gl.NVMMASharedLayout(128, 8)
+# The matrix units' own sum drops the low bits of each term, so it runs over only so many steps.
+RUN = gl.constexpr(16)
+SHARED_PAIRS, SHARED_BYTES = gl.NVMMASharedLayout(128, 16), gl.NVMMASharedLayout(128, 8)
 SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, 32]))
+# Each thread loads the pairs that hold the bytes which the matrix units expect of it.
+PAIRS = gl.constexpr(
+    gl.DistributedLinearLayout(
+        reg_bases=[[1, 0], [2, 0], [16, 0], [32, 0], [64, 0]],
+        lane_bases=[[4, 0], [8, 0], [0, 1], [0, 2], [0, 4]],
+        warp_bases=[[0, 8], [0, 16]],
+        block_bases=[],
+        shape=[128, 32],
+    )
+)
 
 
 @gluon.jit
-def _corner(tile, outputs, inputs):
+def _corner(tile: gl.tensor, outputs: int, inputs: int) -> gl.tuple:
     """Tiles that run together form a block, and so share their factors in the cache."""
     across = gl.cdiv(inputs, COLUMNS)
     first, within = tile // (GROUP * across) * GROUP, tile % (GROUP * across)
@@ -30,7 +44,7 @@ def _corner(tile, outputs, inputs):
 
 
 @gluon.jit
-def _load(grad, x_t, ring, sizes):
+def _load(grad: tma.tensor_descriptor, x_t: tma.tensor_descriptor, ring: gl.tuple, sizes: gl.tuple) -> None:
     grads, xs, filled, emptied = ring
     outputs, inputs, tiles, steps = sizes
     count = 0
@@ -46,46 +60,32 @@ def _load(grad, x_t, ring, sizes):
 
 
 @gluon.jit
-def _transposed(pairs, PERM: gl.constexpr):
-    """[tokens, pairs of bytes] in shared memory to the left factor. Of 16 rows, the 8 first bytes come first."""
-    if PERM:
-        layout: gl.constexpr = gl.DistributedLinearLayout(
-            [[1, 0], [8, 0], [16, 0], [32, 0], [64, 0]], [[2, 0], [4, 0], [0, 1], [0, 2], [0, 4]], [[0, 8], [0, 16]], [], [128, 32])
-    else:
-        layout: gl.constexpr = gl.DistributedLinearLayout(
-            [[1, 0], [2, 0], [16, 0], [32, 0], [64, 0]], [[4, 0], [8, 0], [0, 1], [0, 2], [0, 4]], [[0, 8], [0, 16]], [], [128, 32])
+def _transposed(pairs: gl.shared_memory_descriptor) -> gl.tensor:
+    """From [tokens, pairs of bytes] to the left factor. Of each 16 rows, 8 are first bytes and then 8 second ones."""
     first, second = gl.inline_asm_elementwise(
-        "prmt.b32 $0, $2, $3, 0x6420; prmt.b32 $1, $2, $3, 0x7531;", "=&r,=r,r,r", [pairs.load(layout)],
+        "prmt.b32 $0, $2, $3, 0x6420; prmt.b32 $1, $2, $3, 0x7531;", "=&r,=r,r,r", [pairs.load(PAIRS)],
         (gl.int8, gl.int8), True, 4,
     )  # fmt: skip
     both = gl.join(first, second).to(gl.float8e4nv, bitcast=True)
-    if PERM:
-        factor = both.reshape([8, 2, 4, 2, 4, 8, 2]).permute([4, 6, 5, 0, 2, 1, 3])
-    else:
-        factor = both.reshape([TOKENS, 4, 8, 2]).permute([1, 3, 2, 0])
+    factor = both.reshape([TOKENS, 4, 8, 2]).permute([1, 3, 2, 0])
     return gl.convert_layout(factor.reshape([ROWS, TOKENS]), gl.DotOperandLayout(0, SUMS, 4), assert_trivial=True)
 
 
 @gluon.jit
-def _multiply(total, scale, ring, sizes, HALF: gl.constexpr, OVERWRITE: gl.constexpr, PERM: gl.constexpr, RUN: gl.constexpr, PRE: gl.constexpr):
+def _multiply(
+    total: gl.tensor, scale: gl.tensor, ring: gl.tuple, sizes: gl.tuple, HALF: gl.constexpr, OVERWRITE: gl.constexpr
+) -> None:
     grads, xs, filled, emptied = ring
     outputs, inputs, tiles, steps = sizes
     count = 0
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
-        # The units' own sum drops the low bits of each term, so it runs over only so many steps.
+        # Registers leave room for only a 16-bit sum of the runs. It adds 0.4% of error to FP8's 3.7%.
         sums, run = gl.zeros([ROWS, COLUMNS], gl.bfloat16, SUMS), gl.zeros([ROWS, COLUMNS], gl.float32, SUMS)
         for start in range(0, steps, RUN):
-            if PRE:
-                if start + 2 * RUN > steps and start + RUN <= steps:
-                    lines: gl.constexpr = gl.BlockedLayout([1, 1], [4, 8], [4, 1], [1, 0])
-                    top, first = _corner(tile, outputs, inputs)
-                    r = gl.minimum(top + HALF * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, lines)), outputs - 1)[:, None]
-                    c = gl.minimum(first + 32 * gl.arange(0, 8, gl.SliceLayout(0, lines)), inputs - 1)[None, :]
-                    gl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [total + r.to(gl.int64) * inputs + c], gl.int32, False, 1)
             for step in range(start, gl.minimum(start + RUN, steps)):
                 stage = count % STAGES
                 mbarrier.wait(filled.index(stage), count // STAGES & 1)
-                left = _transposed(grads.index(stage).slice(HALF * ROWS // 2, ROWS // 2, dim=1), PERM)
+                left = _transposed(grads.index(stage).slice(HALF * ROWS // 2, ROWS // 2, dim=1))
                 run = warpgroup_mma(left, xs.index(stage).permute([1, 0]), run, use_acc=step > start)
                 mbarrier.arrive(emptied.index(stage))
                 count += 1
@@ -104,7 +104,11 @@ def _multiply(total, scale, ring, sizes, HALF: gl.constexpr, OVERWRITE: gl.const
 
 
 @gluon.jit(do_not_specialize=["steps"])
-def _float8_weight_matmul(grad, x_t, total, scale, outputs, inputs, steps, OVERWRITE: gl.constexpr, PERM: gl.constexpr, RUN: gl.constexpr, PRE: gl.constexpr):
+def _float8_weight_matmul(
+    grad: tma.tensor_descriptor, x_t: tma.tensor_descriptor, total: gl.tensor, scale: gl.tensor, outputs: int,
+    inputs: int, steps: int, OVERWRITE: gl.constexpr,
+) -> None:  # fmt: skip
+    """One warp fills a ring of tiles in shared memory. Two warpgroups empty it, each for half of the rows."""
     grads = gl.allocate_shared_memory(gl.int16, [STAGES, TOKENS, ROWS], grad.layout)
     xs = gl.allocate_shared_memory(gl.float8e4nv, [STAGES, COLUMNS, TOKENS], x_t.layout)
     filled = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
@@ -116,12 +120,12 @@ def _float8_weight_matmul(grad, x_t, total, scale, outputs, inputs, steps, OVERW
     sizes = outputs, inputs, gl.cdiv(outputs, 2 * ROWS) * gl.cdiv(inputs, COLUMNS), steps
     gl.warp_specialize(
         [
-            (_multiply, (total, scale, ring, sizes, gl.constexpr(0), OVERWRITE, PERM, RUN, PRE)),
-            (_multiply, (total, scale, ring, sizes, gl.constexpr(1), OVERWRITE, PERM, RUN, PRE)),
+            (_multiply, (total, scale, ring, sizes, gl.constexpr(0), OVERWRITE)),
+            (_multiply, (total, scale, ring, sizes, gl.constexpr(1), OVERWRITE)),
             (_load, (grad, x_t, ring, sizes)),
         ],
-        [4, 1],
-        [240, 24],
+        worker_num_warps=[4, 1],
+        worker_num_regs=[240, 24],
     )
 
 
@@ -130,11 +134,11 @@ def _multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
-def add_weight_gradient_(grad: Tensor, x_t: Tensor, scale: Tensor, total: Tensor, overwrite: bool, perm=False, run=16, pre=False) -> None:
-    """total += scale grad' x_t'"""
+def add_weight_gradient_(grad: Tensor, x_t: Tensor, scale: Tensor, total: Tensor, overwrite: bool) -> None:
+    """total += scale[0] (x_t @ grad)', where x_t's tokens are padded with zeros."""
     (outputs, inputs), pairs = total.shape, grad.view(torch.int16)
     _float8_weight_matmul[(_multiprocessors(total.device),)](
-        TensorDescriptor.from_tensor(pairs, [TOKENS.value, ROWS.value], PAIRS_LAYOUT),
-        TensorDescriptor.from_tensor(x_t, [COLUMNS.value, TOKENS.value], BYTES_LAYOUT),
-        total, scale, outputs, inputs, x_t.shape[1] // TOKENS.value, overwrite, perm, run, pre, num_warps=4,
+        TensorDescriptor.from_tensor(pairs, [TOKENS.value, ROWS.value], SHARED_PAIRS),
+        TensorDescriptor.from_tensor(x_t, [COLUMNS.value, TOKENS.value], SHARED_BYTES),
+        total, scale, outputs, inputs, x_t.shape[1] // TOKENS.value, overwrite, num_warps=4,
     )  # fmt: skip

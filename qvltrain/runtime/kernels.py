@@ -7,6 +7,7 @@ import torch
 from qvltrain.config.schema import ModelConfig
 from qvltrain.errors import UserError
 from qvltrain.models.layers.backends import choose_attention
+from qvltrain.models.layers.linear import most_bf16_tokens
 from qvltrain.parallel.engines.engine import Engine
 from qvltrain.parallel.ulysses import Ulysses
 from qvltrain_kernels import pointwise
@@ -28,9 +29,11 @@ def choose_kernels(engine: Engine, config: ModelConfig) -> str:
     attention, model.attention = choose_attention(config.attention, engine.device, engine.dtype)
     if mesh.sequence_size > 1:
         model.sequence_group = Ulysses(mesh.sequence_group)
+    description = f"{model.ops.name} norms and activations, {attention} attention"
     if config.fp8:
         _check_float8(engine)
-    return f"{model.ops.name} norms and activations, {attention} attention" + ", FP8 matmuls" * config.fp8
+        description += f", FP8 in passes of over {most_bf16_tokens(model.architecture.text.hidden):,} tokens"
+    return description
 
 
 def _check_float8(engine: Engine) -> None:

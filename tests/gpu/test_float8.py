@@ -137,6 +137,13 @@ def test_a_value_that_is_not_finite_reaches_the_gradients(device, bad):
     assert not any(one.isfinite().all() for one in torch.autograd.grad(swiglu_mlp_float8(*inputs), inputs, grad))
 
 
+@pytest.mark.gpu
+def test_the_weight_gradient_of_other_gpus_than_hopper(monkeypatch):
+    monkeypatch.setattr("qvltrain_kernels.float8._hopper_kernel", lambda _: None)
+    test_the_mlp("cuda", fused=True)
+    test_weight_gradients_are_summed_in_main_grad("cuda", "adjoining")
+
+
 @pytest.mark.parametrize("layout", ["adjoining", "apart", "frozen gate"])
 def test_weight_gradients_are_summed_in_main_grad(device, layout):
     x, *weights = mlp_inputs(device)
@@ -195,14 +202,14 @@ def train(device, tiny_model, tmp_path):
 
 @pytest.mark.parametrize("lora", [None, LoraConfig(rank=8)], ids=["whole", "lora"])
 def test_a_model_keeps_every_gradient_near_bf16s_at_any_recomputation(train, monkeypatch, lora):
-    monkeypatch.setattr(linear, "FEWEST_FLOAT8_TOKENS", 0)
+    monkeypatch.setattr(linear, "SMALL_STREAM", 0)
     monkeypatch.setattr("qvltrain.models.layers.tiles.TILE_ELEMENTS", 1)
     train = functools.partial(train, lora=lora)
     (_, expected_loss, expected), (model, loss, gradients) = train(False), train(True)
 
     marked = {name for name, layer in model.named_modules() if getattr(layer, "float8", False)}
     names = [*(f"self_attn.{name}" for name in "qkvo"), *(f"mlp.{name}" for name in ("gate", "up", "down"))]
-    assert marked == {f"language.layers.{layer}.{name}_proj" for layer in (1, 2) for name in names}
+    assert marked == {f"language.layers.2.{name}_proj" for name in names}
     assert loss.item() == pytest.approx(expected_loss.item(), rel=2e-3)
     errors = [relative_error(gradients[name], exact) for name, exact in expected.items() if exact.any()]
     assert 0.04 < max(errors) < 0.1

@@ -10,11 +10,16 @@ from torch import Tensor, nn
 from qvltrain_kernels.float8 import project_float8
 from qvltrain_kernels.linear import Projection, dora_gain, project
 
-# With fewer, casting the weights takes longer than FP8 saves.
-FEWEST_FLOAT8_TOKENS = 2048
+# In elements. In a pass whose residual stream is no larger, launching FP8's casts takes as long as FP8 saves.
+SMALL_STREAM = 2**23
 
 # Gives a layer's input again in backward, so that it need not be kept.
 RecomputeInput = Callable[[], Tensor] | None
+
+
+def most_bf16_tokens(hidden: int) -> int:
+    """Under `model.fp8`, passes up to this size stay in bf16."""
+    return SMALL_STREAM // hidden
 
 
 def parameter(*shape: int) -> nn.Parameter:
@@ -88,7 +93,8 @@ class Linear(Adaptable):
         return not (self.training and self.lora_dropout > 0)
 
     def in_float8(self, x: Tensor) -> bool:
-        return self.float8 and self.training and x.shape[0] >= FEWEST_FLOAT8_TOKENS
+        """It speaks for all layers that share x. The first of those has the stream's width as its shorter side."""
+        return self.float8 and self.training and x.shape[0] > most_bf16_tokens(min(self.weight.shape))
 
     def projection(self) -> Projection:
         if self.lora_scale == 0 or not self.adapter_is_fused:
