@@ -28,7 +28,6 @@ def graphs_for(config: Config, engine: Engine) -> PassGraphs | None:
         "model.attention=triton or varlen": model.attention not in (attention_by_shape, varlen_attention),
         "model.compile=auto": config.model.compile != "auto",
         "model.recompute=auto or none": config.model.recompute not in ("auto", "none"),
-        "model.fp8=false": config.model.fp8,
         "a task that does not generate": config.needs.generation is not None,
     }
     missing = [need for need, unmet in obstacles.items() if unmet]

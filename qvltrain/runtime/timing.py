@@ -14,16 +14,16 @@ from qvltrain.models.flops import FlopCounter
 from qvltrain.models.footprint import Levels, RecomputePlan
 from qvltrain.models.inputs import PassSize
 from qvltrain.models.layers.block import Recompute
-from qvltrain.models.layers.linear import Adaptable
+from qvltrain.models.layers.linear import Adaptable, most_bf16_tokens
 from qvltrain.models.teacher import teacher_blueprint
 from qvltrain.parallel.sizing import Layout, others_experts, state_memory, teacher_layout
 
 # Useful FLOP/s over a whole pass, and a pass's fixed cost in seconds per block.
 PASS_FLOPS, BLOCK_SECONDS = 505e12, 4e-4
 # The host's seconds for launching a block's kernels, below which no pass goes: plain, and what LoRA and FP8 add.
-LAUNCH_SECONDS, LORA_LAUNCH_SECONDS, FLOAT8_LAUNCH_SECONDS = 2.5e-3, 1.8e-3, 2.5e-3
+LAUNCH_SECONDS, LORA_LAUNCH_SECONDS, FLOAT8_LAUNCH_SECONDS = 2.5e-3, 1.8e-3, 0.55e-3
 # The share of a matmul's time that FP8 saves, after its casts.
-FLOAT8_SAVING = 0.19
+FLOAT8_SAVING = 0.28
 # For each weight: unpacking it from NF4 once, and updating it on the GPU or on the host.
 UNPACK_SECONDS, UPDATE_SECONDS, HOST_UPDATE_SECONDS = 1.5e-12, 34 / 3.0e12, 7e-10
 # In bytes/s per GPU: NVLink, one 400 Gbit/s link for each GPU, and PCIe.
@@ -120,7 +120,7 @@ class StepTimer:
         language = self.flop_counter.flops(sizes["tokens"], sizes["labels"], 0, 0).sum()
         # Only attention sees a shared prefix more than once.
         language -= self.flop_counter.per_token * sizes["shared_tokens"].sum()
-        language -= self.saved_per_token * stream_tokens(sizes)
+        language -= self.saved_per_token * stream_tokens(sizes) * (one.size.tokens > most_bf16_tokens(self.text.hidden))
         pictures = (sizes[key] - sizes[f"shared_{key}"] for key in ("patches", "patch_pairs"))
         vision = self.flop_counter.flops(0, 0, *pictures).sum()
         # The gradient cache, a reference model and a balance loss each run forward once more.

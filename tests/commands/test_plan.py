@@ -97,7 +97,7 @@ def test_the_time_of_offload_and_of_fp8(described):
         for overrides in ([], ["parallel.offload=optimizer"], ["model.fp8=true"])
     )
     assert 2.5 < offloaded["step_seconds"] / plain["step_seconds"] < 4
-    assert 0.87 < float8["step_seconds"] / plain["step_seconds"] < 0.95
+    assert 0.79 < float8["step_seconds"] / plain["step_seconds"] < 0.87
     assert plain["offload_seconds"] == 0 < offloaded["offload_seconds"]
 
 

@@ -1,12 +1,14 @@
 """`model.fp8`, from its casts to a whole model. The option refuses a CPU, so there the tests mark the layers."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves
 
+import qvltrain
 from qvltrain.config.schema import LoraConfig
 from qvltrain.models.layers import linear
 from qvltrain.models.layers.block import Recompute, blocks_of
@@ -16,7 +18,8 @@ from qvltrain_kernels.float8 import project_float8, swiglu_mlp_float8
 from qvltrain_kernels.float8_casts import FLOAT8, TOKEN_MULTIPLE
 from qvltrain_kernels.linear import Projection, project_reference
 from qvltrain_kernels.swiglu import swiglu
-from tests.support import direct, mixed_rows, relative_error
+from tests.support import SGD, direct, make_config, metrics, mixed_rows, relative_error, write_rows
+from tests.support.launch import launch, on_all_ranks
 
 # Rounding to e4m3 costs 2.7% for each factor of each matmul on the way.
 ONE_MATMUL, WHOLE_MLP = 0.045, 0.075
@@ -220,3 +223,32 @@ def test_a_model_keeps_every_gradient_near_bf16s_at_any_recomputation(train, mon
 
 def test_a_small_pass_stays_in_bf16(train):
     assert train(True)[1] == train(False)[1]
+
+
+def fit_in_float8(config):
+    linear.SMALL_STREAM = 0
+    with mock.patch("qvltrain.runtime.kernels._check_float8"):
+        qvltrain.fit(on_all_ranks(config))
+
+
+@pytest.mark.parametrize(
+    ("accelerator", "ranks"),
+    [pytest.param("cpu", 2, marks=pytest.mark.slow), pytest.param("cuda", 1, marks=pytest.mark.gpu)],
+)
+def test_sharded_runs_equal_ddps(tiny_model, tmp_path, accelerator, ranks):
+    rows, strategies = write_rows(tmp_path / "rows.jsonl", mixed_rows(tmp_path, 12)), ("ddp", "fsdp", "zero3")
+    sections = {
+        "model": {"fp8": True, "recompute": "full"},
+        "batch": {"micro_tokens": 200},
+        "data": {"workers": 0},
+        "optim": SGD,
+        "trainer": {"accelerator": accelerator, "precision": "bf16-mixed"},
+        "checkpoint": {"enabled": False},
+    }
+    configs = {s: make_config(tiny_model, rows, tmp_path / s, parallel={"strategy": s}, **sections) for s in strategies}
+    results = launch(tmp_path, ranks, {name: (fit_in_float8, config) for name, config in configs.items()})
+    for strategy in strategies:
+        assert len(results[strategy]) == ranks
+        for ours, expected in zip(metrics(tmp_path / strategy), metrics(tmp_path / "ddp"), strict=True):
+            assert ours["loss"] == pytest.approx(expected["loss"], rel=2e-3)
+            assert ours["grad_norm"] == pytest.approx(expected["grad_norm"], rel=2e-2)

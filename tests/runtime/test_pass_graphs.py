@@ -25,6 +25,8 @@ CASES = {
     "whole": {"batch": {"rows": 4, "micro_tokens": 400}},
     "parts": {"model": EVERYTHING},
     "varlen": {"model": LORA | {"attention": "varlen", "quantize": "nf4"}},
+    "fp8": {"model": {"fp8": True}, "batch": {"rows": 4, "micro_tokens": 400}},
+    "fp8 lora": {"model": LORA | {"fp8": True}},
     "kto": {"task": "kto", "model": LORA},
     "gradient cache": {"task": "embedding", "model": LORA, "batch": {"rows": 4, "micro_tokens": 2000}},
 }
@@ -70,6 +72,7 @@ def fit(tmp_path, tiny_model, monkeypatch):
         sections |= {"trainer": trainer, "optim": SGD, "checkpoint": {"enabled": False}, "data": {"workers": 0}}
         with monkeypatch.context() as patch:
             patch.setattr(runtime, "graphs_for", noted)
+            patch.setattr("qvltrain.models.layers.linear.SMALL_STREAM", 0)
             config = make_config(tiny_model, rows, output, **sections)
             qvltrain.fit(config, [f"model.cuda_graphs={graphs}"], module=module)
         return metrics(output), made[0] and made[0].replays
@@ -81,7 +84,7 @@ def fit(tmp_path, tiny_model, monkeypatch):
     ("device", "case"),
     [
         ("cpu", "lora"),
-        *(pytest.param("cpu", case, marks=SLOW) for case in CASES if case not in ("lora", "varlen")),
+        *(pytest.param("cpu", case, marks=SLOW) for case in ("whole", "parts", "kto", "gradient cache")),
         *(pytest.param("cuda", case, marks=GPU) for case in CASES),
     ],
 )
