@@ -7,6 +7,7 @@ import torch
 from qvltrain.config.schema import ModelConfig
 from qvltrain.errors import UserError
 from qvltrain.models.layers.backends import choose_attention
+from qvltrain.models.layers.linear import most_bf16_tokens
 from qvltrain.parallel.engines.engine import Engine
 from qvltrain.parallel.ulysses import Ulysses
 from qvltrain_kernels import pointwise
@@ -28,9 +29,11 @@ def choose_kernels(engine: Engine, config: ModelConfig) -> str:
     attention, model.attention = choose_attention(config.attention, engine.device, engine.dtype)
     if mesh.sequence_size > 1:
         model.sequence_group = Ulysses(mesh.sequence_group)
+    description = f"{model.ops.name} norms and activations, {attention} attention"
     if config.fp8:
         _check_float8(engine)
-    return f"{model.ops.name} norms and activations, {attention} attention" + ", FP8 MLPs" * config.fp8
+        description += f", FP8 in passes of over {most_bf16_tokens(model.architecture.text.hidden):,} tokens"
+    return description
 
 
 def _check_float8(engine: Engine) -> None:
@@ -38,5 +41,5 @@ def _check_float8(engine: Engine) -> None:
         raise UserError("model.fp8: needs a GPU from Ada or Hopper on")
     if engine.dtype != torch.bfloat16:
         raise UserError("model.fp8: needs trainer.precision=bf16-mixed")
-    if importlib.util.find_spec("torchao") is None:
-        raise UserError("model.fp8: needs the torchao package; install qvltrain's fp8 extra")
+    if not triton_runs_on(engine.device):
+        raise UserError("model.fp8: needs the triton package")

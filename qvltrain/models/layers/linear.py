@@ -7,10 +7,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from qvltrain_kernels.float8 import project_float8
 from qvltrain_kernels.linear import Projection, dora_gain, project
+
+# In elements. In a pass whose residual stream is no larger, launching FP8's casts takes as long as FP8 saves.
+SMALL_STREAM = 2**23
 
 # Gives a layer's input again in backward, so that it need not be kept.
 RecomputeInput = Callable[[], Tensor] | None
+
+
+def most_bf16_tokens(hidden: int) -> int:
+    """Under `model.fp8`, passes up to this size stay in bf16."""
+    return SMALL_STREAM // hidden
 
 
 def parameter(*shape: int) -> nn.Parameter:
@@ -80,8 +89,12 @@ class Linear(Adaptable):
 
     @property
     def adapter_is_fused(self) -> bool:
-        """Under dropout each adapter draws its own mask, and under FP8 the fused matmul reads a cast input."""
-        return not (self.training and (self.lora_dropout > 0 or self.float8))
+        """Under dropout each adapter draws its own mask."""
+        return not (self.training and self.lora_dropout > 0)
+
+    def in_float8(self, x: Tensor) -> bool:
+        """It speaks for all layers that share x. The first of those has the stream's width as its shorter side."""
+        return self.float8 and self.training and x.shape[0] > most_bf16_tokens(min(self.weight.shape))
 
     def projection(self) -> Projection:
         if self.lora_scale == 0 or not self.adapter_is_fused:
@@ -113,13 +126,8 @@ class Linear(Adaptable):
 
 def linears(x: Tensor, *layers: Linear, recompute_input: RecomputeInput = None) -> list[Tensor]:
     """Several linear maps of one input."""
-    if layers[0].float8 and layers[0].training:
-        from qvltrain_kernels.float8 import project_float8
-
-        results = project_float8(x, [layer.weight for layer in layers])
-        outputs = [y if layer.bias is None else y + layer.bias for y, layer in zip(results, layers)]
-    else:
-        outputs = list(project(x, [layer.projection() for layer in layers], recompute_input))
+    apply = project_float8 if layers[0].in_float8(x) else project
+    outputs = list(apply(x, [layer.projection() for layer in layers], recompute_input))
     for number, layer in enumerate(layers):
         if layer.lora_scale and not (layer.adapter_is_fused and layer.lora_magnitude_vector is None):
             outputs[number] = layer.finish_adapter(x, outputs[number])
