@@ -21,6 +21,7 @@ class ParallelConfig:
     sequence: int = option(1, at_least=1)
     expert: int = option(1, at_least=1)
     offload: Literal["none", "optimizer", "all"] = "none"
+    keep: Literal["auto", "none", "weights", "gradients", "all"] = "auto"
     shard_devices: int | None = option(None, at_least=1)
     deepspeed: str | None = None
     timeout: float = option(1800.0, above=0)
@@ -31,6 +32,8 @@ class ParallelConfig:
             raise UserError(f"parallel.offload: {self.offload} works with {able}, not with {self.strategy}")
         if self.deepspeed is not None and self.strategy in ("ddp", "fsdp"):
             raise UserError(f"parallel.deepspeed: it has no use with parallel.strategy: {self.strategy}")
+        if self.keep != "auto" and self.strategy == "ddp":
+            raise UserError("parallel.keep: it has no use with parallel.strategy: ddp, which shards nothing")
         wants_zero = self.strategy.startswith("zero") or self.deepspeed is not None or self.offload == "optimizer"
         if self.shard_devices is not None and (wants_zero or self.strategy == "ddp"):
             raise UserError("parallel.shard_devices: only fsdp shards within groups of devices")

@@ -29,6 +29,8 @@ def possible_layouts(config: Config, blueprint: Blueprint, devices: int, per_nod
         raise UserError(f"parallel.sequence: {parallel.sequence} does not divide the model's {heads} query heads")
     layouts = candidates(*requested_zero(parallel), parallel.shard_devices, devices, per_node)
     layouts = _dividing_experts(config, blueprint, layouts, per_node)
+    if parallel.keep != "auto":
+        layouts = [layout.keeping(parallel.keep) for layout in layouts]
     if layouts[0].strategy.startswith("zero"):
         blueprint.refuse_if_quantized(
             f"ZeRO (parallel.strategy: {layouts[0].strategy})",

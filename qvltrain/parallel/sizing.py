@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from qvltrain.config import Config
@@ -23,6 +23,8 @@ RESERVE_SHARE, RESERVE_BYTES = 0.05, (2**28, 1.5 * 2**30)
 FAST_PASS_TOKENS = 8192
 # Routing is uneven, so under expert parallelism a rank leaves room for the rows of so many more tokens in one layer.
 UNEVEN_TOKENS = 16384
+# An offloaded update has a chunk of this many weights' state in flight on each stream.
+OFFLOAD_CHUNK, OFFLOAD_STREAMS = 2**23, 3
 ROOT = ""
 
 
@@ -33,6 +35,19 @@ class Layout:
     shard_devices: int  # how many divide one copy of the sharded state; 1 under ddp
     offload: str = "none"
     expert: int = 1  # how many of the `shard_devices` divide a layer's experts, and never gather the others'
+    # Whole on each rank from a step's first pass to its last, so that they travel once.
+    keeps_weights: bool = False
+    keeps_gradients: bool = False
+
+    def keeping(self, what: str) -> "Layout":
+        """As `parallel.keep` says, of what this strategy shards."""
+        weights = what in ("weights", "all") and self.strategy in ("fsdp", "zero3")
+        gradients = what in ("gradients", "all") and self.strategy != "ddp"
+        return replace(self, keeps_weights=weights, keeps_gradients=gradients)
+
+    @property
+    def offloads_gradients(self) -> bool:
+        return self.offload == "all" or (self.offload == "optimizer" and not self.keeps_gradients)
 
     @property
     def torch_compatible(self) -> bool:
@@ -42,6 +57,8 @@ class Layout:
         groups = f" within groups of {self.shard_devices}" if 1 < self.shard_devices < self.devices else ""
         offloaded = {"none": "", "optimizer": ", optimiser on the host", "all": ", weights and optimiser on the host"}
         rest = f", experts over {self.expert}" * (self.expert > 1) + offloaded[self.offload]
+        if kept := ["weights"] * self.keeps_weights + ["gradients"] * self.keeps_gradients:
+            rest += f", keeping {' and '.join(kept)} through a step"
         return f"{self.strategy} on {self.devices} device{'s' * (self.devices > 1)}{groups}{rest}"
 
 
@@ -77,31 +94,39 @@ def state_memory(blueprint: Blueprint, optim: OptimConfig | None, element_size: 
     # Master weights and Adam's two moments. Gradients are counted apart.
     optimizer = trained * (12 if optim and optim.name != "sgd" else 4)
     shared_master = 4 * trained * (element_size == 4)
-    on_host = layout.offload != "none"
+    on_host, gradients = layout.offload != "none", share * 4 * trained
+    kept_weights = element_size * sizes.total() * (layout.keeps_weights and optim is not None)
 
     resident: float
     between_passes = 0
     if layout.strategy == "ddp":
         resident, transient, host = working + optimizer - shared_master + 4 * trained, 0.0, 0.0
     elif layout.strategy == "fsdp":
-        state, gradients = share * (element_size * (total - trained) + optimizer), share * 4 * trained
+        state = share * (element_size * (total - trained) + optimizer)
         # A unit arrives in one buffer and is copied out; its gradient leaves through a float32 buffer.
         # The root arrives before the first block runs, and its gradient leaves after the last.
         resident, host = (0, state + gradients) if on_host else (state, 0)
-        transient = element_size * (root + 3 * block) + gradients * (not on_host)
+        transient = element_size * (root + 2 * block) + max(element_size * block, kept_weights)
+        transient += gradients * (not on_host)
         between_passes = max(element_size * root, (element_size + 4) * max(trained_root, 2 * trained_block))
     elif layout.strategy == "zero3":
-        weights, state = share * working, share * (optimizer + 4 * trained)
-        resident = weights * (layout.offload != "all") + (state - share * shared_master) * (not on_host)
-        resident += element_size * bucket
-        host = weights * (layout.offload == "all") + (state + share * 4 * trained) * on_host
+        weights = share * working
+        resident = weights * (layout.offload != "all") + share * (optimizer - shared_master) * (not on_host)
+        resident += gradients * (not layout.offloads_gradients) + element_size * bucket
+        host = weights * (layout.offload == "all") + share * optimizer * on_host
+        host += 2 * gradients * layout.offloads_gradients
         gathered = element_size * (root + max(root, 4 * bucket_elements(blueprint)))
+        # DeepSpeed computes with a shard that is whole and on the device where it lies.
+        gathered += kept_weights * (layout.devices > 1 or layout.offload == "all")
         transient = gathered + element_size * 4 * trained_block + 4 * bucket
         between_passes = element_size * 2 * trained_root
     else:
-        resident, host = working + share * optimizer * (not on_host), share * (optimizer + 4 * trained) * on_host
+        resident = working + share * optimizer * (not on_host)
+        host = share * optimizer * on_host + gradients * layout.offloads_gradients
         whole_gradients = element_size * (trained if layout.strategy == "zero1" else 2 * trained_root)
-        transient = whole_gradients + share * 4 * trained + 3 * element_size * bucket
+        transient = whole_gradients + gradients + 3 * element_size * bucket
+    transient += 4 * (trained_root + trained_sizes.total()) * layout.keeps_gradients
+    transient += 16 * min(share * trained, OFFLOAD_STREAMS * OFFLOAD_CHUNK) * on_host
     transient += blueprint.dequantization_bytes(element_size)
     if layout.expert > 1:
         mlps = (block.parts()[3] for block in blocks_of(blueprint.skeleton.language))

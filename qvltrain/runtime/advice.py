@@ -77,6 +77,8 @@ class Advisor:
 
     def _changes(self) -> Iterator[Settings]:
         config, gpus = self.config, self.cluster.gpus
+        if (layout := self.forecast().layout) != layout.keeping("none"):
+            yield {"parallel.keep": "none"}
         if gpus > 1:
             yield self._new({"parallel.strategy": "fsdp", "parallel.shard_devices": None})
             yield from ({"parallel.sequence": size} for size in (2, 4, 8) if size > config.parallel.sequence)

@@ -67,7 +67,22 @@ class Forecast:
 
 
 def forecast(config: Config, blueprint: Blueprint, job: Job, cluster: Cluster, element_size: int) -> Forecast:
-    forecaster = _Forecaster(config, blueprint, job, cluster, element_size)
+    layout, reason = plan_layout(config, blueprint, cluster.gpus, cluster.per_node, element_size, cluster.memory_bytes)
+
+    def under(layout: Layout) -> Forecast:
+        return _best_passes(_Forecaster(config, blueprint, job, cluster, element_size, layout, reason))
+
+    plain = under(layout)
+    # A rollout engine may hold memory that the forecast does not count.
+    if config.parallel.keep != "auto" or not (plain.fits and job.training) or config.needs.generation:
+        return plain
+    keeping = dict.fromkeys(map(layout.keeping, ("weights", "gradients", "all")))
+    options = [plain, *(under(other) for other in keeping if other != layout)]
+    return min((option for option in options if option.fits), key=lambda option: option.step_seconds)
+
+
+def _best_passes(forecaster: "_Forecaster") -> Forecast:
+    config = forecaster.config
     if config.batch.micro_tokens != "auto":
         return forecaster.with_passes_of(config.batch.micro_tokens)
     options: list[Forecast] = []
@@ -85,11 +100,11 @@ def forecast(config: Config, blueprint: Blueprint, job: Job, cluster: Cluster, e
 
 
 class _Forecaster:
-    def __init__(self, config: Config, blueprint: Blueprint, job: Job, cluster: Cluster, element: int) -> None:
+    def __init__(
+        self, config: Config, blueprint: Blueprint, job: Job, cluster: Cluster, element: int, layout: Layout, why: str
+    ) -> None:
         self.config, self.job, self.sequence = config, job, config.parallel.sequence
-        self.layout, self.reason = plan_layout(
-            config, blueprint, cluster.gpus, cluster.per_node, element, cluster.memory_bytes
-        )
+        self.layout, self.reason = layout, why
         if job.training:
             self.state = run_memory(config, blueprint, element, self.layout)
         else:

@@ -48,11 +48,14 @@ class Placement:
         result = advisor.forecast()
         if not result.fits and device.type == "cuda":
             advisor.refuse_if_hopeless(index, done)
+        layout = result.layout
+        if device.type != "cuda" and config.parallel.keep == "auto":
+            layout = layout.keeping("none")  # The forecast knows neither a CPU's memory nor its speed.
         sequence = f", sequence parallel over {mesh.sequence_size}" * (mesh.sequence_size > 1)
-        mesh.announce("Parallel: %s%s%s", result.layout, sequence, f" (auto: {result.reason})" * bool(result.reason))
+        mesh.announce("Parallel: %s%s%s", layout, sequence, f" (auto: {result.reason})" * bool(result.reason))
         if config.batch.micro_tokens == "auto":
             mesh.announce("Passes: up to %s tokens (auto)", f"{result.micro_tokens:,}")
-        return cls(device, dtype, mesh, result.layout, result.micro_tokens, result.largest_pass)
+        return cls(device, dtype, mesh, layout, result.micro_tokens, result.largest_pass)
 
 
 class Runtime:

@@ -24,10 +24,14 @@ PASS_FLOPS, BLOCK_SECONDS = 505e12, 4e-4
 LAUNCH_SECONDS, LORA_LAUNCH_SECONDS, FLOAT8_LAUNCH_SECONDS = 2.5e-3, 1.8e-3, 2.5e-3
 # The share of a matmul's time that FP8 saves, after its casts.
 FLOAT8_SAVING = 0.19
-# For each weight: unpacking it from NF4 once, and updating it on the GPU or on the host.
-UNPACK_SECONDS, UPDATE_SECONDS, HOST_UPDATE_SECONDS = 1.5e-12, 34 / 3.0e12, 7e-10
-# In bytes/s per GPU: NVLink, one 400 Gbit/s link for each GPU, and PCIe.
-WITHIN_NODE, ACROSS_NODES, TO_HOST = 300e9, 150e9, 20e9
+# For each weight: unpacking it from NF4 once, and updating it.
+UNPACK_SECONDS, UPDATE_SECONDS = 1.5e-12, 34 / 3.0e12
+# In bytes/s per GPU: its own memory, NVLink, and one 400 Gbit/s link for each GPU.
+ON_DEVICE, WITHIN_NODE, ACROSS_NODES = 3.0e12, 300e9, 150e9
+# PCIe in one direction; in each, while both are busy; and the CPU's own work on offloaded tensors.
+TO_HOST, BOTH_WAYS, ON_HOST = 50e9, 45e9, 50e9
+# The bytes that a library moves within the GPU: to gather a byte of weights, and to reduce one weight's gradient.
+GATHER_COPIES, REDUCE_COPIES = 3, {"fsdp": 18, "zero1": 24, "zero2": 24, "zero3": 24}
 # How much of the traffic in weights and gradients between GPUs hides behind computation.
 OVERLAP = 0.7
 # Time added at each level, as a share of a block's forward pass.
@@ -113,7 +117,7 @@ class StepTimer:
         exposed = max((1 - OVERLAP) * sharding, sharding - compute) + exchanges
         offload = self._offload(passes)
         update = offload or self.trained / layout.shard_devices * UPDATE_SECONDS
-        return StepTime(compute + update + exposed, traffic, sharding + exchanges, offload)
+        return StepTime(compute + self._copies(passes) + update + exposed, traffic, sharding + exchanges, offload)
 
     def _pass(self, one: Pass, last: bool) -> float:
         (sizes, _, plan), needs = one, self.config.needs
@@ -135,29 +139,49 @@ class StepTimer:
         seconds = ((on_gpu + self.unpacking * (2 + forwards)) ** 4 + on_host**4) ** 0.25
         return float(seconds + (self.teacher.seconds(sizes, self.sequence) if self.teacher else 0.0))
 
+    def _trips(self, passes: int) -> tuple[int, int]:
+        """How often in a step the weights are gathered for its passes, and how often the gradients are reduced."""
+        layout = self.layout
+        gathers = (1 if layout.keeps_weights else 2 * passes) * (layout.strategy in ("fsdp", "zero3"))
+        return gathers, 1 if layout.keeps_gradients else passes
+
+    def _copies(self, passes: int) -> float:
+        """Into the libraries' messages and out of them."""
+        if self.layout.strategy == "ddp":
+            return 0.0
+        gathers, reductions = self._trips(passes)
+        gathered = gathers * GATHER_COPIES * (self.weight_bytes - self.element * self.others)
+        reduced = reductions * REDUCE_COPIES[self.layout.strategy] * (self.trained - self.others_trained)
+        return (gathered + reduced) / ON_DEVICE
+
     def _offload(self, passes: int) -> float:
-        """Gradients go down after every pass. Weights come up once a step, or twice a pass if they live there too."""
+        """The state streams through the GPU once. Offloaded weights and gradients cross at every trip."""
         layout, element, trained = self.layout, self.element, self.trained
         if layout.offload == "none":
             return 0.0
         # FSDP2's shards of trained weights are the float32 masters.
         stored = self.weight_bytes + (4 - element) * trained * (layout.strategy == "fsdp")
-        up = 2 * passes * stored if layout.offload == "all" else element * trained
-        down = passes * trained * (4 if layout.strategy == "fsdp" else element)
-        return ((up + down) / TO_HOST + trained * HOST_UPDATE_SECONDS) / layout.shard_devices
+        gathers, reductions = self._trips(passes)
+        seconds = trained * (4 if self.config.optim.name == "sgd" else 12) / BOTH_WAYS
+        if layout.offloads_gradients:
+            seconds += 4 * trained * 2 * reductions / TO_HOST + 18 * trained / ON_HOST
+        if layout.offload == "all":
+            seconds += gathers * stored / TO_HOST
+        return seconds / layout.shard_devices
 
     def _sharding_traffic(self, passes: int) -> float:
         layout, element, weights, trained = self.layout, self.element, self.weight_bytes, self.trained
         shards, replicas = layout.shard_devices, layout.devices // layout.shard_devices
+        gathers, reductions = self._trips(passes)
         within = {
             "ddp": 0.0,
-            "fsdp": passes * (2 * weights + 4 * trained),
+            "fsdp": gathers * weights + reductions * 4 * trained,
             "zero1": 3 * element * trained,
-            "zero2": (2 * passes + 1) * element * trained,
-            "zero3": passes * (2 * weights + element * trained),
+            "zero2": (2 * reductions + 1) * element * trained,
+            "zero3": gathers * weights + reductions * element * trained,
         }[layout.strategy]
         # A rank gathers its own stretch of the experts alone, and sums no other's gradient.
-        spared = passes * (2 * element * self.others + 4 * self.others_trained)
+        spared = gathers * element * self.others + reductions * 4 * self.others_trained
         return within * (1 - 1 / shards) - spared + 2 * 4 * trained / shards * (1 - 1 / replicas)
 
     def _sequence_traffic(self, one: Pass) -> float:

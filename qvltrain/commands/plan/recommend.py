@@ -43,6 +43,7 @@ def settings_for(config: Config, best: Forecast, current: Forecast) -> Settings:
         ("parallel.shard_devices", parallel.shard_devices, None),
         ("parallel.expert", parallel.expert, 1),
         ("parallel.offload", parallel.offload, "none"),
+        ("parallel.keep", parallel.keep, "auto"),
         ("parallel.deepspeed", parallel.deepspeed, None),
         ("model.recompute", config.model.recompute, "auto"),
     ]

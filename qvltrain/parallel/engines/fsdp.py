@@ -1,5 +1,6 @@
 """FSDP2: float32 masters are the sharded parameters, gathered in the working dtype one block at a time."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,19 +10,23 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor
 
 from qvltrain.config.schema import OptimConfig
 from qvltrain.models.blueprint import Blueprint
 from qvltrain.models.layers.experts import Experts
 from qvltrain.models.source import ReadWeight
 from qvltrain.parallel.engines.engine import WEIGHT, Shard, TorchCompatible, clip_factor, parameter_groups
-from qvltrain.parallel.engines.optimizer import MasterOptimizer
+from qvltrain.parallel.engines.gradient_sums import GradientSums
+from qvltrain.parallel.engines.offload import ShardOptimizer
 from qvltrain.parallel.engines.partitioned import PartitionedEngine, Piece, return_freed_weights
 from qvltrain.parallel.engines.torch_optimizers import TorchOptimizers
 from qvltrain.parallel.experts import ExpertExchange
 from qvltrain.parallel.mesh import Mesh
 from qvltrain.parallel.sizing import Layout
 from qvltrain_kernels.nf4 import NF4Weight
+
+NORM_ROW = 4096
 
 
 class FSDPEngine(PartitionedEngine, TorchCompatible):
@@ -31,6 +36,8 @@ class FSDPEngine(PartitionedEngine, TorchCompatible):
         super().__init__(mesh, device, dtype, layout)
         self.replica, self.shard_rank = divmod(mesh.rank, layout.shard_devices)
         self.divides_experts = layout.expert > 1
+        self.sums = GradientSums(device, torch.float32)
+        self.measured: tuple[dict[str, Tensor], Tensor] | None = None
 
     def setup(self, blueprint: Blueprint, read: ReadWeight, optim: OptimConfig | None) -> None:
         if optim is not None:
@@ -51,8 +58,11 @@ class FSDPEngine(PartitionedEngine, TorchCompatible):
         self.parameters: dict[str, Any] = dict(self.model.named_parameters())
         self.fill_pieces(read)
         if optim is not None:
-            self.optimizer = optimizer = MasterOptimizer(parameter_groups(self.model, optim), optim)
+            groups, offloaded = parameter_groups(self.model, optim), self.layout.offload == "all"
+            self.optimizer = optimizer = ShardOptimizer(groups, optim, self.device, offloaded, pinned=True)
             self.state = {name: optimizer.with_moments(self.piece(name).values) for name in blueprint.trained}
+        for unit in self.units if optim is not None and self.layout.keeps_gradients else ():
+            self._watch_when_gathered(unit)
 
     def _shard(self) -> None:
         ranks = torch.arange(self.mesh.size).view(-1, self.layout.shard_devices)
@@ -65,10 +75,40 @@ class FSDPEngine(PartitionedEngine, TorchCompatible):
         offload = CPUOffloadPolicy(pin_memory=on_gpu) if self.layout.offload == "all" else OffloadPolicy()
         # The root keeps the embedding and the head, and stays gathered from forward to backward.
         units = [*self._divide_experts(ranks), *((module, mesh) for module in (*self.model.blocks(), self.model))]
+        self.units: list[Any] = []
         for module, devices in units:
             self.root: Any = fully_shard(module, mesh=devices, mp_policy=precision, offload_policy=offload)
-            self.root.set_gradient_divide_factor(1.0)
-            self.root.set_force_sum_reduction_for_comms(True)
+            self.units.append(self.root)
+            # Alone, FSDP2 has no mean to take, and would make a copy to divide it by 1.
+            if devices.size() > 1:
+                self.root.set_gradient_divide_factor(1.0)
+                self.root.set_force_sum_reduction_for_comms(True)
+        # By itself FSDP2 prefetches in a forward pass only as far as the host runs ahead of the device.
+        blocks: list[Any] = self.model.blocks()
+        for block, following in itertools.pairwise(blocks):
+            experts = [module for module in block.modules() if isinstance(module, Experts) and self.divides_experts]
+            block.set_modules_to_forward_prefetch([*experts, following])
+
+    def _watch_when_gathered(self, unit: torch.nn.Module) -> None:
+        """FSDP2 makes the parameters that passes compute with at a unit's first gather, and refills them thereafter."""
+
+        def watch(*_: Any) -> None:
+            hook.remove()
+            for value in unit.parameters():
+                if value.requires_grad and not isinstance(value, DTensor):
+                    self.sums.watch(value, value.shape)
+
+        hook = unit.register_forward_pre_hook(watch)
+
+    def set_resharding(self, reshard: bool) -> None:
+        for unit in self.units:
+            unit.set_reshard_after_forward(reshard and unit is not self.root, recurse=False)
+            unit.set_reshard_after_backward(reshard, recurse=False)
+
+    def _reshard(self) -> None:
+        """A forward pass without a backward leaves units gathered, and so about to be stale."""
+        for unit in self.units:
+            unit.reshard()
 
     def _divide_experts(self, ranks: Tensor) -> list[tuple[torch.nn.Module, DeviceMesh]]:
         """Neighbours divide a layer's experts. The ranks with the same stretch shard it, as a unit of its own."""
@@ -115,13 +155,25 @@ class FSDPEngine(PartitionedEngine, TorchCompatible):
         return by_stretch[:, : math.prod(self.shapes[name]) // len(by_stretch)].flatten()
 
     def backward(self, loss: Tensor, last: bool) -> None:
-        # Replicas sum once a step; within one, gradients are scattered after every pass.
+        # Replicas sum once a step, even where the ranks within one scatter after every pass.
         self.root.set_requires_all_reduce(last)
+        if last:
+            self.keep_weights(False)
+        self.sums.begin_pass(last)
         loss.backward()
+        # Now, while the device is still busy.
+        self.measured = self._measure_gradients() if last else None
+
+    def _measure_gradients(self) -> tuple[dict[str, Tensor], Tensor]:
+        """This rank's flat gradients, and their norm."""
+        self.sums.check_delivered()
+        grads = {name: self._gradient(name) for name in self.state}
+        return grads, _norm(list(grads.values()))
 
     @torch.no_grad()
     def expose_gradients(self, loss_scale: float) -> None:
-        self.root.reshard()
+        self._reshard()
+        self.measured = None
         for name in self.state:
             self._gradient(name).div_(loss_scale)
 
@@ -133,10 +185,9 @@ class FSDPEngine(PartitionedEngine, TorchCompatible):
     def step(self, loss_scale: float, healthy: bool) -> float:
         optimizer = self.optimizer
         assert optimizer is not None
-        # A forward pass without a backward leaves the root gathered, and so about to be stale.
-        self.root.reshard()
-        grads = {name: self._gradient(name) for name in self.state}
-        squares = self.mesh.gather(_sum_of_squares(list(grads.values())))
+        self._reshard()
+        (grads, own_norm), self.measured = self.measured or self._measure_gradients(), None
+        squares = self.mesh.gather(own_norm.item() ** 2)
         norm = math.sqrt(sum(squares[: self.layout.shard_devices])) / loss_scale
         if healthy and math.isfinite(norm):
             self.updates += 1
@@ -144,15 +195,16 @@ class FSDPEngine(PartitionedEngine, TorchCompatible):
         optimizer.zero_grad()
         return norm
 
-    def _update(self, optimizer: MasterOptimizer, grads: dict[str, Tensor], grad_scale: float) -> None:
+    def _update(self, optimizer: ShardOptimizer, grads: dict[str, Tensor], grad_scale: float) -> None:
         if self.torch_optimizers is not None:
             torch._foreach_mul_(list(grads.values()), grad_scale)
             self.torch_optimizers.step()
             return
         optimizer.prepare(self.updates, grad_scale)
-        for group in optimizer.param_groups:
-            for name in group["names"]:
-                optimizer.apply(group, self.state[name], grads[name])
+        with optimizer.updating():
+            for group in optimizer.param_groups:
+                for name in group["names"]:
+                    optimizer.apply(group, self.state[name], grads[name])
 
     @torch.no_grad()
     def _gradient(self, name: str) -> Tensor:
@@ -177,8 +229,10 @@ def _local(value: Any) -> Tensor:
     return value.to_local().detach().view(-1)
 
 
-def _sum_of_squares(grads: list[Tensor]) -> float:
+def _norm(grads: list[Tensor]) -> Tensor:
     if grads[0].is_cuda:
-        return torch.nn.utils.get_total_norm(grads).item() ** 2
-    # In blocks: one long float32 sum loses digits on a CPU.
-    return sum(part.double().square_().sum().item() for grad in grads for part in grad.split(2**20))
+        return torch.nn.utils.get_total_norm(grads)
+    # By rows first on a CPU, where one long float32 sum loses digits.
+    parts = (grad.tensor_split([len(grad) // NORM_ROW * NORM_ROW]) for grad in grads)
+    rows = (matrix for whole, rest in parts for matrix in (whole.view(-1, NORM_ROW), rest[None]))
+    return torch.cat([torch.linalg.vector_norm(matrix, dim=1) for matrix in rows]).double().norm()

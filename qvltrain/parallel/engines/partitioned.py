@@ -13,11 +13,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from qvltrain.models.blueprint import Blueprint
+from qvltrain.models.inputs import MicroBatch
 from qvltrain.models.lora import copy_switches, weights_fixed
-from qvltrain.models.network import Network
+from qvltrain.models.network import Head, Network
 from qvltrain.models.source import ReadWeight
 from qvltrain.parallel.engines.engine import Engine, materialise
-from qvltrain.parallel.engines.optimizer import MasterOptimizer
+from qvltrain.parallel.engines.gradient_sums import GradientSums
+from qvltrain.parallel.engines.offload import ShardOptimizer
 from qvltrain.parallel.mesh import Mesh
 from qvltrain.parallel.sizing import Layout, state_memory
 
@@ -36,7 +38,8 @@ class ShardedEngine(Engine):
 
     sharded = True
     blueprint: Blueprint
-    optimizer: MasterOptimizer | None = None
+    optimizer: ShardOptimizer | None = None
+    sums: GradientSums  # It watches no weight unless the layout keeps gradients.
 
     def __init__(self, mesh: Mesh, device: torch.device, dtype: torch.dtype, layout: Layout) -> None:
         super().__init__(mesh, device, dtype)
@@ -52,6 +55,21 @@ class PartitionedEngine(ShardedEngine):
 
     shard_group: Any = None  # The ranks that hold one copy between them; None is all.
     shapes: dict[str, tuple[int, ...]]  # of the model's parameters, whole
+    keeping = False
+
+    def forward(self, batch: MicroBatch, head: Head) -> Any:
+        # Only a step frees kept weights, so validation and models that do not train keep none.
+        self.keep_weights(self.layout.keeps_weights and self.optimizer is not None and self.model.training)
+        return super().forward(batch, head)
+
+    def keep_weights(self, keep: bool) -> None:
+        if keep != self.keeping:
+            self.keeping = keep
+            self.set_resharding(not keep)
+
+    @abstractmethod
+    def set_resharding(self, reshard: bool) -> None:
+        """Whether the library frees each gathered weight after use."""
 
     @abstractmethod
     def piece(self, name: str) -> Piece:

@@ -1,6 +1,7 @@
-"""DeepSpeed ZeRO. It reduces, unscales and clips the gradients; the update itself is `MasterOptimizer`'s."""
+"""DeepSpeed ZeRO. It reduces, unscales and clips the gradients; the update itself is `ShardOptimizer`'s."""
 
 import argparse
+import functools
 import logging
 import math
 from collections.abc import Iterable, Iterator
@@ -21,25 +22,70 @@ from qvltrain.models.layers.block import Recompute
 from qvltrain.models.network import Head
 from qvltrain.models.source import ReadWeight, fill
 from qvltrain.parallel.engines.engine import WEIGHT, Shard, load_whole, materialise, parameter_groups
-from qvltrain.parallel.engines.optimizer import MasterOptimizer
+from qvltrain.parallel.engines.gradient_sums import GradientSums
+from qvltrain.parallel.engines.offload import ShardOptimizer
 from qvltrain.parallel.engines.partitioned import PartitionedEngine, Piece, ShardedEngine, return_freed_weights
 from qvltrain.parallel.mesh import Mesh
 from qvltrain.parallel.sizing import Layout
 from qvltrain.parallel.variables import temporary_variables
 
 
-class PartitionOptimizer(MasterOptimizer):
+class PartitionOptimizer(ShardOptimizer):
     """DeepSpeed swaps each group's parameters for flat float32 partitions, and steps these one at a time."""
 
-    def __init__(self, groups: list[dict[str, Any]], optim: OptimConfig) -> None:
-        super().__init__(groups, optim)
-        self.partitions: dict[Tensor, dict[str, Tensor]] = {}
-        self.enabled = True
+    partitions: dict[Tensor, dict[str, Tensor]]
+    enabled = True
+
+    def adopt(self, masters: list[Tensor]) -> None:
+        self.partitions = {master: self.with_moments(master.detach()) for master in masters}
 
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        for group in self.param_groups if self.enabled else ():
-            for master in group["params"]:
-                self.apply(group, self.partitions[master], master.grad)
+        with self.updating():
+            for group in self.param_groups:
+                for master in group["params"]:
+                    self.step_partition(group, master)
+
+    def step_partition(self, group: dict[str, Any], master: Any) -> None:
+        if self.enabled:
+            self.apply(group, self.partitions[master], master.grad)
+
+    def after_step(self) -> None:
+        """DeepSpeed has written the working weights."""
+
+
+class HostMasterOptimizer(PartitionOptimizer):
+    """Offloads the masters and moments alone. DeepSpeed's own offload would also scale and cast on the CPU.
+
+    DeepSpeed's masters stay on the device, but have no memory. A step leaves a partition's new weights where its
+    gradient was, and the master borrows that memory until DeepSpeed has copied the working weights from it.
+    """
+
+    borrower: Tensor | None = None
+
+    def adopt(self, masters: list[Tensor]) -> None:
+        self.partitions = {}
+        for master in masters:
+            self.partitions[master] = self.with_moments(self.host_zeros(len(master)).copy_(master.detach()))
+            storage = master.untyped_storage()
+            _hollow_out(master)
+            storage.resize_(0)  # DeepSpeed has views of it.
+
+    def step_partition(self, group: dict[str, Any], master: Any) -> None:
+        self.after_step()
+        if self.enabled:
+            self.apply(group, self.partitions[master], master.grad, working=master.grad)
+        else:
+            master.grad.copy_(self.partitions[master][WEIGHT])
+        master.data, self.borrower = master.grad, master
+
+    def after_step(self) -> None:
+        if self.borrower is not None:
+            _hollow_out(self.borrower)
+            self.borrower = None
+
+
+def _hollow_out(master: Tensor) -> None:
+    master.data = master.new_zeros(1).expand(len(master))
 
 
 class ZeroEngine(ShardedEngine):
@@ -53,6 +99,7 @@ class ZeroEngine(ShardedEngine):
         super().__init__(mesh, device, dtype, layout)
         self.name, self.settings = layout.strategy, settings
         self.runtime: Any = None
+        self.sums = GradientSums(device, dtype)
 
     def setup(self, blueprint: Blueprint, read: ReadWeight, optim: OptimConfig | None) -> None:
         self.blueprint, self.model = blueprint, blueprint.build()
@@ -60,20 +107,30 @@ class ZeroEngine(ShardedEngine):
         if optim is None:
             self.model.requires_grad_(False)
         else:
-            self.optimizer = PartitionOptimizer(parameter_groups(self.model, optim), optim)
+            self.optimizer = self._build_optimizer(optim)
         _select_accelerator(self.device)
         with _local_rank(self.device):
             deepspeed.init_distributed()
             _check_settings(self.settings)
             self._load(read)
+            for name in blueprint.trained if optim is not None and self.layout.keeps_gradients else ():
+                self.sums.watch(self.parameters[name], blueprint.shapes[name])
             if optim is not None or self.name == "zero3":
                 place = argparse.Namespace(device_rank=self.device.index or 0)
                 self.runtime = deepspeed.initialize(place, self.model, self.optimizer, config=self.settings)[0]
         if self.optimizer is not None:
-            self.optimizer.partitions = {flat: self.optimizer.with_moments(flat.detach()) for flat in self._masters()}
+            self.optimizer.adopt(self._masters())
         # DeepSpeed made its masters from the rounded working weights.
         for shard in self.shards() if optim is not None and self.dtype != torch.float32 else ():
             fill(shard.tensors[WEIGHT], read, shard.name, shard.start)
+
+    def _build_optimizer(self, optim: OptimConfig) -> PartitionOptimizer:
+        zero, offloaded = dict(self.settings["zero_optimization"]), self.layout.offload != "none"
+        kind, pinned = PartitionOptimizer, offloaded and zero["offload_optimizer"]["pin_memory"]
+        if offloaded and not self.layout.offloads_gradients:
+            del zero["offload_optimizer"]
+            kind, self.settings = HostMasterOptimizer, self.settings | {"zero_optimization": zero}
+        return kind(parameter_groups(self.model, optim), optim, self.device, offloaded, pinned)
 
     def _load(self, read: ReadWeight) -> None:
         for name, value in self.parameters.items():
@@ -112,17 +169,22 @@ class ZeroEngine(ShardedEngine):
             block.recompute = Recompute(max(levels))
 
     def backward(self, loss: Tensor, last: bool) -> None:
+        self.sums.begin_pass(last)
+        # Reducing ends with a wait for the device, even when there is nothing to reduce.
+        self.runtime.enable_backward_allreduce = last or not self.layout.keeps_gradients
         self.runtime.set_gradient_accumulation_boundary(last)
         self.runtime.optimizer.override_loss_scale(1.0)
         self.runtime.backward(loss)
 
     def step(self, loss_scale: float, healthy: bool) -> float:
         assert self.optimizer is not None
+        self.sums.check_delivered()
         self.optimizer.enabled = healthy
         self.optimizer.prepare(self.updates + 1, 1.0)
         # DeepSpeed took the mean over the ranks; dividing by this leaves the unscaled sum.
         self.runtime.optimizer.override_loss_scale(loss_scale / self.mesh.size)
         self.runtime.step()
+        self.optimizer.after_step()
         if self.runtime.optimizer.overflow:
             return math.inf
         self.updates += healthy
@@ -152,6 +214,27 @@ class Zero3Engine(PartitionedEngine, ZeroEngine):
         for value in self.parameters.values():
             if value not in in_blocks:
                 deepspeed.zero.register_external_parameter(self.model, value)
+
+    def setup(self, blueprint: Blueprint, read: ReadWeight, optim: OptimConfig | None) -> None:
+        super().setup(blueprint, read, optim)
+        for block in self.model.blocks():
+            if summed := [value for value in block.parameters() if value in self.sums.shapes]:
+                block.register_full_backward_hook(functools.partial(self._drop_zeros, summed))
+
+    def _drop_zeros(self, weights: list[nn.Parameter], *_: Any) -> None:
+        """DeepSpeed has just made them up for the block's weights, which gave it no gradient."""
+        for value in () if self.sums.last else weights:
+            value.grad = None
+
+    def backward(self, loss: Tensor, last: bool) -> None:
+        for value in self.sums.shapes:
+            value.ds_grad_is_ready = last
+        super().backward(loss, last)
+
+    def set_resharding(self, reshard: bool) -> None:
+        # DeepSpeed frees such a parameter only in its step.
+        for value in self.parameters.values():
+            value.is_external_param = not reshard
 
     def _allocate(self, value: nn.Parameter) -> None:
         materialise(value, torch.empty(value.numel(), device=self.device, dtype=self.dtype))
@@ -205,10 +288,16 @@ class _PlainCPU(CPU_Accelerator):
         return True
 
 
+class _PlainCUDA(CUDA_Accelerator):
+    def is_fp64_supported(self) -> bool:
+        """Otherwise DeepSpeed copies every gradient to float64 for its norm."""
+        return False
+
+
 def _select_accelerator(device: torch.device) -> None:
     """DeepSpeed's own choice is a GPU wherever it sees one."""
     deepspeed.utils.logger.setLevel(logging.ERROR)
-    kind = CUDA_Accelerator if device.type == "cuda" else _PlainCPU
+    kind = _PlainCUDA if device.type == "cuda" else _PlainCPU
     if not isinstance(deepspeed.get_accelerator(), kind):
         deepspeed.accelerator.set_accelerator(kind())
 

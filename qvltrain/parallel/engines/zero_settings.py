@@ -103,7 +103,7 @@ def zero_settings(config: Config, blueprint: Blueprint, layout: Layout, dtype: t
     if stage == 3:
         zero |= {
             "stage3_prefetch_bucket_size": bucket,
-            "stage3_max_live_parameters": 4 * bucket,
+            "stage3_max_live_parameters": blueprint.counts().total() if layout.keeps_weights else 4 * bucket,
             "stage3_max_reuse_distance": bucket,
             "stage3_param_persistence_threshold": 10 * blueprint.architecture.text.hidden,
             "sub_group_size": bucket,
