@@ -10,23 +10,26 @@ import pytest
 
 import qvltrain
 from tests.support import ROOT, metrics
-from tests.support.launch import free_port, launch, on_all_ranks
+from tests.support.launch import as_its_own_node, free_port, launch, on_all_ranks
 from tests.support.parallel import LORA, UnevenJob
 from tests.support.research import EveryHook
 
 SECONDS = 600
 TWO_NODES = {
-    "zero3-sp2": {"strategy": "zero3", "sequence": 2},  # with packing and channel losses: ms-swift#7204
-    "fsdp-sp2": {"strategy": "fsdp", "sequence": 2},
+    "zero3-sp2": {"strategy": "zero3", "sequence": 2, "keep": "all"},  # with packing and channel losses: ms-swift#7204
+    "fsdp-sp2": {"strategy": "fsdp", "sequence": 2, "keep": "all"},
 }
 # Streams, pinned memory and the compiler take paths on a GPU that no CPU test reaches.
 TWO_NODES_ON_A_GPU = {
     "ddp": {"strategy": "ddp"},
-    "zero2": {"strategy": "zero2"},
-    "zero1": {"strategy": "zero1"},
-    "fsdp-offload": {"strategy": "fsdp", "offload": "all"},
-    "zero3-offload": {"strategy": "zero3", "offload": "all"},
-    "zero2-offload": {"strategy": "zero2", "offload": "optimizer"},
+    "zero2": {"strategy": "zero2", "keep": "none"},
+    "zero1": {"strategy": "zero1", "keep": "all"},
+    "fsdp-offload": {"strategy": "fsdp", "offload": "all", "keep": "none"},
+    "zero3-offload": {"strategy": "zero3", "offload": "all", "keep": "none"},
+    "zero2-offload": {"strategy": "zero2", "offload": "optimizer", "keep": "none"},
+    "fsdp-offload-keep": {"strategy": "fsdp", "offload": "all", "keep": "all"},
+    "zero3-offload-keep": {"strategy": "zero3", "offload": "optimizer", "keep": "all"},
+    "zero2-offload-keep": {"strategy": "zero2", "offload": "optimizer", "keep": "all"},
 }
 MUON = {"optim": {"name": "muon", "lr": 1e-3, "eps": 1e-2, "schedule": "constant"}}
 # The other values of model.compile, each with its strategy.
@@ -37,16 +40,6 @@ ONE_RANK = {
 
 def fit_every_hook(config):
     return qvltrain.fit(on_all_ranks(config), module=EveryHook)
-
-
-def as_its_own_node(rank):
-    """NCCL refuses two ranks on one GPU unless it takes them for two hosts."""
-    return {
-        "NCCL_HOSTID": f"node-{rank}",
-        "NCCL_SOCKET_IFNAME": "lo",
-        "NCCL_IB_DISABLE": "1",
-        "GLOO_SOCKET_IFNAME": "lo",
-    }
 
 
 class Runs:

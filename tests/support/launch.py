@@ -78,6 +78,16 @@ def launch(folder, ranks, cases, nodes=1, timeout=850, environment=lambda rank: 
     return Results(folder, ranks, list(cases))
 
 
+def as_its_own_node(rank):
+    """NCCL refuses two ranks on one GPU unless it takes them for two hosts."""
+    return {
+        "NCCL_HOSTID": f"node-{rank}",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "NCCL_IB_DISABLE": "1",
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -161,8 +161,10 @@ class FSDPEngine(PartitionedEngine, TorchCompatible):
             self.keep_weights(False)
         self.sums.begin_pass(last)
         loss.backward()
-        # Now, while the device is still busy.
-        self.measured = self._measure_gradients() if last else None
+        if last:
+            # Now, while the device is still busy.
+            self._reshard()
+            self.measured = self._measure_gradients()
 
     def _measure_gradients(self) -> tuple[dict[str, Tensor], Tensor]:
         """This rank's flat gradients, and their norm."""

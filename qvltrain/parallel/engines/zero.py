@@ -18,8 +18,8 @@ from qvltrain.config.schema import OptimConfig
 from qvltrain.errors import UserError
 from qvltrain.models.blueprint import Blueprint
 from qvltrain.models.inputs import MicroBatch
-from qvltrain.models.layers.block import Recompute
-from qvltrain.models.network import Head
+from qvltrain.models.layers.block import Recompute, blocks_of
+from qvltrain.models.network import Head, part_of
 from qvltrain.models.source import ReadWeight, fill
 from qvltrain.parallel.engines.engine import WEIGHT, Shard, load_whole, materialise, parameter_groups
 from qvltrain.parallel.engines.gradient_sums import GradientSums
@@ -217,6 +217,8 @@ class Zero3Engine(PartitionedEngine, ZeroEngine):
 
     def setup(self, blueprint: Blueprint, read: ReadWeight, optim: OptimConfig | None) -> None:
         super().setup(blueprint, read, optim)
+        tower = [value for block in blocks_of(self.model.visual) for value in block.parameters()]
+        self.forward_only: list[Any] = [] if any(part_of(name) == "vision" for name in blueprint.trained) else tower
         for block in self.model.blocks():
             if summed := [value for value in block.parameters() if value in self.sums.shapes]:
                 block.register_full_backward_hook(functools.partial(self._drop_zeros, summed))
@@ -229,6 +231,11 @@ class Zero3Engine(PartitionedEngine, ZeroEngine):
     def backward(self, loss: Tensor, last: bool) -> None:
         for value in self.sums.shapes:
             value.ds_grad_is_ready = last
+        if last and self.keeping:
+            # The device would stand idle if the step had to free them all.
+            self.keep_weights(False)
+            for value in self.forward_only:
+                value.partition()
         super().backward(loss, last)
 
     def set_resharding(self, reshard: bool) -> None:
