@@ -3,7 +3,7 @@
     python -m benchmarks.overlap [--strategies ddp fsdp zero3] [--set key=value ...] [--traces DIR]
 
 It trains a narrow text model in bf16, with two passes on each rank. Where there is only one GPU, the ranks share it and
-talk through a socket. The trace then still shows which kernels run side by side, but its times say nothing of a real link.
+talk through a socket. The trace still shows which kernels run side by side, but its times say nothing of a real link.
 """
 
 import argparse

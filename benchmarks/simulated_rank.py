@@ -9,6 +9,7 @@ the tokens, as only one that holds labels computes logits.
 
 import argparse
 import contextlib
+import dataclasses
 import json
 from collections.abc import Iterator
 from types import SimpleNamespace
@@ -21,6 +22,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import qvltrain
 from qvltrain.commands.plan.report import GPUS_PER_NODE, make_plan
 from qvltrain.parallel.mesh import Mesh
+from qvltrain.parallel.sizing import Layout
 from qvltrain.runtime.memory import card_bytes, peak_gib, prefer_expandable_segments
 from qvltrain.runtime.runtime import Placement, Runtime
 from qvltrain.training.tally import Tally
@@ -34,8 +36,10 @@ class SimulatedMesh(Mesh):
 
 
 @contextlib.contextmanager
-def simulated_module(config: qvltrain.Config, gpus: int, token_slice: int, device: torch.device) -> Iterator[Any]:
-    """Rank 0 of `gpus`, with weights of zero, ready for `run_step`."""
+def simulated_module(
+    config: qvltrain.Config, gpus: int, token_slice: int, device: torch.device, layout: Layout | None = None
+) -> Iterator[Any]:
+    """Rank 0 of `gpus`, with weights of zero, ready for `run_step`. `layout` replaces that for this device."""
     module, data = qvltrain.SFTModule(config), qvltrain.DataModule(config)
     per_node, sequence = min(gpus, GPUS_PER_NODE), config.parallel.sequence
     dist.init_process_group("fake", rank=0, world_size=gpus, store=FakeStore())
@@ -43,13 +47,14 @@ def simulated_module(config: qvltrain.Config, gpus: int, token_slice: int, devic
         mesh = SimulatedMesh(0, gpus, sequence, dist.new_group(list(range(sequence))))
         blueprint = module.blueprint
         placement = Placement.choose(config, blueprint, mesh, device, torch.bfloat16, per_node, data.indexes[0], True)
+        placement = dataclasses.replace(placement, layout=layout or placement.layout)
 
         def zeros(name: str, start: int, stop: int) -> torch.Tensor:
             return torch.zeros(1, device=device).expand(stop - start)
 
         runtime = Runtime(config, blueprint, placement, zeros, training=True)
-        layout = 0, mesh.data_size, token_slice, sequence
-        data.plan_steps(module.flop_counter, *layout, runtime.engine.sharded, placement.micro_tokens)
+        place = 0, mesh.data_size, token_slice, sequence
+        data.plan_steps(module.flop_counter, *place, runtime.engine.sharded, placement.micro_tokens)
         module.run, module.data = SimpleNamespace(runtime=runtime, updater=runtime.engine, mesh=mesh), data
         module.check_data(data)
         module.setup_task(training=True)

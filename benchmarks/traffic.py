@@ -5,7 +5,8 @@
 
 Rank 0 runs the real step in bf16, at the model's published dimensions, in PyTorch's fake process group. Large tensors
 are hollow: they have their shapes and addresses, but no memory, and nothing is computed on them. Bytes are those of
-ring algorithms. The third step is counted, as ZeRO-3 takes two to settle what it prefetches. Linux only.
+ring algorithms. The third step is counted, as ZeRO-3 takes two to settle what it prefetches. Under `parallel.keep=auto`
+the ranks keep what they would on H100s. Linux only.
 """
 
 import argparse
@@ -116,7 +117,7 @@ def _hollow(shape: Tensor) -> Tensor:
 
 def count(config: qvltrain.Config, gpus: int) -> dict[str, Any]:
     planned = advisor_for(config, gpus, None).forecast()
-    with HollowTensors() as mode, simulated_module(config, gpus, 0, torch.device("cpu")) as module:
+    with HollowTensors() as mode, simulated_module(config, gpus, 0, torch.device("cpu"), planned.layout) as module:
         run_step(module, 1)
         run_step(module, 2)
         mode.counting = True
@@ -126,6 +127,7 @@ def count(config: qvltrain.Config, gpus: int) -> dict[str, Any]:
     messages = [(kind, size) for kind, size in mode.events if kind != "matmul"]
     calls = Counter(kind for kind, _ in messages)
     return {
+        "layout": str(planned.layout),
         "calls": calls,
         "calls_under_1_mb": sum(size < 1e6 for _, size in messages),
         "sent": {kind: sum(size for one, size in messages if one == kind) for kind in calls},
@@ -160,7 +162,7 @@ def main() -> None:
         for strategy, gpus, passes in itertools.product(arguments.strategies, arguments.gpus, arguments.passes):
             config = qvltrain.load_config(job, [f"parallel.strategy={strategy}", *arguments.overrides])
             config.batch.rows = passes * gpus // config.parallel.sequence
-            print(json.dumps({"strategy": strategy, "gpus": gpus, "passes": passes} | count(config, gpus)), flush=True)
+            print(json.dumps({"passes": passes} | count(config, gpus)), flush=True)
 
 
 if __name__ == "__main__":

@@ -8,21 +8,30 @@ from qvltrain.models.blueprint import Blueprint
 from tests.support.launch import launch
 
 RANKS, PASSES = 16, 2
+LAYOUTS = {
+    "ddp": {"strategy": "ddp"},
+    "fsdp": {"strategy": "fsdp", "keep": "none"},
+    "kept": {"strategy": "fsdp", "keep": "all"},
+}
 
 
-def counted(folder, strategy):
-    sections = {"parallel": {"strategy": strategy}, "batch": {"rows": RANKS * PASSES, "micro_tokens": 128}}
+def counted(folder, parallel):
+    sections = {"parallel": parallel, "batch": {"rows": RANKS * PASSES, "micro_tokens": 128}}
     config = qvltrain.load_config(write_job(folder, "tiny", 128) | sections)
     return count(config, RANKS), Blueprint(config.model).counts(trained_only=True).total()
 
 
 @pytest.mark.slow
-def test_gradients_travel_in_float32_once_a_step_under_ddp_and_once_a_pass_under_fsdp(tmp_path):
+def test_weights_and_gradients_travel_once_a_step_where_they_are_whole_and_otherwise_in_every_pass(tmp_path):
     # In a process of its own, as it makes a process group.
-    results = launch(tmp_path, 1, {strategy: (counted, tmp_path / strategy, strategy) for strategy in ("ddp", "fsdp")})
-    ((ddp, weights),), ((fsdp, _),) = results["ddp"], results["fsdp"]
+    results = launch(tmp_path, 1, {name: (counted, tmp_path / name, layout) for name, layout in LAYOUTS.items()})
+    (ddp, weights), (fsdp, _), (kept, _) = (results[name][0] for name in LAYOUTS)
     once_round_the_ring = 4 * weights * (RANKS - 1) / RANKS
     assert ddp["sent"] == {"all-reduce": pytest.approx(2 * once_round_the_ring, rel=1e-3)}
     assert fsdp["sent"]["reduce-scatter"] == pytest.approx(PASSES * once_round_the_ring, rel=1e-3)
     # Four blocks and the root.
     assert fsdp["calls"]["reduce-scatter"] == PASSES * 5
+    # The tower has four blocks too.
+    assert kept["calls"] == {"all-gather": 9, "reduce-scatter": 5}
+    assert kept["sent"]["reduce-scatter"] == pytest.approx(once_round_the_ring, rel=1e-3)
+    assert sum(kept["sent"].values()) == pytest.approx(kept["sent_by_plan"], rel=1e-2)

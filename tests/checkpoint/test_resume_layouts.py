@@ -14,7 +14,7 @@ MODELS = {"full": {}, "frozen-tower": {"freeze": ["vision"]}, "lora": {"lora": {
 SHORT = [
     (2, 1, [{"strategy": "zero3", "sequence": 2}, {"strategy": "fsdp"}]),
     (1, 1, [{"strategy": "ddp"}]),
-    (3, 1, [{"strategy": "zero2"}, {"strategy": "ddp"}]),
+    (3, 1, [{"strategy": "zero2", "offload": "optimizer", "keep": "all"}, {"strategy": "ddp"}]),
 ]
 LONG = [
     (1, 1, [{"strategy": "ddp"}]),

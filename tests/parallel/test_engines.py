@@ -25,6 +25,10 @@ VARIANTS = {
     "fp16": {"trainer": {"precision": "16-mixed"}},
 }
 OFFLOADS = [("fsdp", "all"), ("zero1", "optimizer"), ("zero2", "optimizer"), ("zero3", "optimizer"), ("zero3", "all")]
+KEPT = {
+    "fsdp-keep": {"strategy": "fsdp", "keep": "all"},
+    "zero3-keep": {"strategy": "zero3", "keep": "all", "offload": "optimizer"},
+}
 # The shape of the files that ms-swift and transformers ship.
 USER_JSON = {
     "fp16": {"enabled": "auto", "loss_scale": 0, "loss_scale_window": 1000, "hysteresis": 2, "min_loss_scale": 1},
@@ -146,10 +150,12 @@ def quick(job):
     cases = {}
     for name in STRATEGIES:
         cases |= case(job, f"{name}-lora", "lora", Demanding, strategy=name)
+    for name, parallel in KEPT.items():
+        cases |= case(job, f"{name}-lora", "lora", Demanding, **parallel)
     for name in ("fsdp", "zero2", "zero3"):
-        cases |= case(job, f"{name}-bf16", "bf16", Masters, strategy=name)
+        cases |= case(job, f"{name}-bf16", "bf16", Masters, strategy=name, keep="gradients")
     for name, offload in (OFFLOADS[0], OFFLOADS[2]):
-        cases |= case(job, f"{name}-{offload}", "adamw", strategy=name, offload=offload)
+        cases |= case(job, f"{name}-{offload}", "adamw", strategy=name, offload=offload, keep="all")
     return launch(job.folder, 3, cases | user_json_case(job, "zero3"))
 
 
@@ -159,7 +165,7 @@ def user_json_case(job, stage):
     return case(job, f"{stage}-json", "adamw", deepspeed=str(path))
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("strategy", [*STRATEGIES, *KEPT])
 def test_lora_with_a_reference_model_and_passes_without_gradient(job, quick, strategy):
     results = quick[f"{strategy}-lora"]
     job.assert_same_run(f"{strategy}-lora", alone(job, "lora"))
@@ -219,17 +225,22 @@ def faulty(job):
     for name in STRATEGIES:
         cases |= case(job, f"{name}-fp16", "fp16", Overflowing, strategy=name)
         cases |= case(job, f"{name}-spoiled", "adamw", Spoiled, strategy=name)
+    kept = {"strategy": "zero2", "offload": "optimizer", "keep": "all"}
+    cases |= case(job, "kept-fp16", "fp16", Overflowing, **kept) | case(job, "kept-spoiled", "adamw", Spoiled, **kept)
     return launch(job.folder, 2, cases)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("strategy", STRATEGIES)
-class TestEveryStrategy:
-    @pytest.mark.parametrize("variant", FROZEN)
-    def test_variant_equals_one_process(self, job, thorough, strategy, variant):
-        assert thorough[f"{strategy}-{variant}"]
-        job.assert_same_run(f"{strategy}-{variant}", alone(job, variant))
+@pytest.mark.parametrize("variant", FROZEN)
+def test_variant_equals_one_process(job, thorough, strategy, variant):
+    assert thorough[f"{strategy}-{variant}"]
+    job.assert_same_run(f"{strategy}-{variant}", alone(job, variant))
 
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", [*STRATEGIES, "kept"])
+class TestFaults:
     def test_fp16_backs_off_from_overflow_and_loses_no_step(self, job, faulty, strategy):
         name = f"{strategy}-fp16"
         assert faulty[name]

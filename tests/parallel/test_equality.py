@@ -12,6 +12,8 @@ pytestmark = pytest.mark.slow
 
 LAYOUTS = {f"{name}-sp{size}": {"strategy": name, "sequence": size} for name in STRATEGIES for size in (1, 2, 4)}
 LAYOUTS["hybrid-sp2"] = {"strategy": "fsdp", "sequence": 2, "shard_devices": 2}
+for name in ("fsdp-sp1", "zero1-sp4", "zero2-sp1", "zero3-sp2"):
+    LAYOUTS[name]["keep"] = "all"
 
 
 class Recorder(qvltrain.SFTModule):

@@ -25,11 +25,11 @@ CASES = {
     "zero2": ("full", {"strategy": "zero2"}),
     "zero3": ("full", {"strategy": "zero3"}),
     "ep4": ("full", {"expert": 4}),
-    "ep2-sp4": ("full", {"expert": 2, "sequence": 4}),
-    "ep2-hybrid": ("full", {"expert": 2, "shard_devices": 2}),
+    "ep2-sp4": ("full", {"expert": 2, "sequence": 4, "keep": "all"}),
+    "ep2-hybrid": ("full", {"expert": 2, "shard_devices": 2, "keep": "gradients"}),
     "ep2-lora": ("lora", {"expert": 2, "sequence": 2}),
     "ep2-empty": ("two experts", {"expert": 2}),
-    "fsdp-nf4": ("nf4", {"strategy": "fsdp"}),
+    "fsdp-nf4": ("nf4", {"strategy": "fsdp", "keep": "weights"}),
 }
 
 

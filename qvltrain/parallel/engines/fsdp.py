@@ -168,7 +168,7 @@ class FSDPEngine(PartitionedEngine, TorchCompatible):
 
     def _measure_gradients(self) -> tuple[dict[str, Tensor], Tensor]:
         """This rank's flat gradients, and their norm."""
-        self.sums.check_delivered()
+        self.sums.end_step()
         grads = {name: self._gradient(name) for name in self.state}
         return grads, _norm(list(grads.values()))
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from qvltrain_kernels.accumulate import add_term_, finish_sum, restart_sum
+from qvltrain_kernels.accumulate import add_term_, begin_term, finish_sum, restart_sum
 
 
 class GradientSums:
@@ -36,9 +36,13 @@ class GradientSums:
                 restart_sum(weight)
                 self.open.add(weight)
 
-    def check_delivered(self) -> None:
-        if self.open:
-            raise RuntimeError(f"the step's last backward pass left out {len(self.open)} of the trained weights")
+    def end_step(self) -> None:
+        """Drop the sums of weights that no pass reached."""
+        while self.open:
+            weight = self.open.pop()
+            if not begin_term(weight):
+                raise RuntimeError("the step's last backward pass left out a weight that an earlier one reached")
+            del weight.main_grad
 
     def _after_accumulation(self, weight: Any) -> None:
         """Autograd also calls this where a kernel has written to `main_grad`, and returned no gradient."""

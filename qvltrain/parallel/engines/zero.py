@@ -178,7 +178,7 @@ class ZeroEngine(ShardedEngine):
 
     def step(self, loss_scale: float, healthy: bool) -> float:
         assert self.optimizer is not None
-        self.sums.check_delivered()
+        self.sums.end_step()
         self.optimizer.enabled = healthy
         self.optimizer.prepare(self.updates + 1, 1.0)
         # DeepSpeed took the mean over the ranks; dividing by this leaves the unscaled sum.

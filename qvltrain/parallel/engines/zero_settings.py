@@ -106,7 +106,9 @@ def zero_settings(config: Config, blueprint: Blueprint, layout: Layout, dtype: t
             "stage3_max_live_parameters": blueprint.counts().total() if layout.keeps_weights else 4 * bucket,
             "stage3_max_reuse_distance": bucket,
             # Persistent weights are gathered one by one after the update, which spares kept ones nothing.
-            "stage3_param_persistence_threshold": 0 if layout.keeps_weights else 10 * blueprint.architecture.text.hidden,
+            "stage3_param_persistence_threshold": 0
+            if layout.keeps_weights
+            else 10 * blueprint.architecture.text.hidden,
             "sub_group_size": bucket,
             # True replaces torch.nn.functional.linear for the whole process.
             "memory_efficient_linear": False,
