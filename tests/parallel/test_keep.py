@@ -18,8 +18,8 @@ from tests.support.retrieval import retrieval_rows
         (140, 4, [], (True, True)),
         (80, 4, [], (True, False)),
         (140, 1, [], (True, False)),
-        (56, 4, [], (False, False)),
-        (44, 4, ["model.lora.rank=16"], (False, True)),
+        (64, 4, [], (False, False)),
+        (52, 4, ["model.lora.rank=16"], (False, True)),
         (140, 4, ["parallel.keep=gradients"], (False, True)),
     ],
 )

@@ -19,14 +19,12 @@ from qvltrain.models.source import ReadWeight
 from qvltrain.parallel.engines.engine import WEIGHT, Shard, TorchCompatible, clip_factor, parameter_groups
 from qvltrain.parallel.engines.gradient_sums import GradientSums
 from qvltrain.parallel.engines.offload import ShardOptimizer
-from qvltrain.parallel.engines.partitioned import PartitionedEngine, Piece, return_freed_weights
+from qvltrain.parallel.engines.partitioned import PartitionedEngine, Piece, norm_of, return_freed_weights
 from qvltrain.parallel.engines.torch_optimizers import TorchOptimizers
 from qvltrain.parallel.experts import ExpertExchange
 from qvltrain.parallel.mesh import Mesh
 from qvltrain.parallel.sizing import Layout
 from qvltrain_kernels.nf4 import NF4Weight
-
-NORM_ROW = 4096
 
 
 class FSDPEngine(PartitionedEngine, TorchCompatible):
@@ -170,7 +168,7 @@ class FSDPEngine(PartitionedEngine, TorchCompatible):
         """This rank's flat gradients, and their norm."""
         self.sums.end_step()
         grads = {name: self._gradient(name) for name in self.state}
-        return grads, _norm(list(grads.values()))
+        return grads, norm_of(list(grads.values()))
 
     @torch.no_grad()
     def expose_gradients(self, loss_scale: float) -> None:
@@ -189,8 +187,7 @@ class FSDPEngine(PartitionedEngine, TorchCompatible):
         assert optimizer is not None
         self._reshard()
         (grads, own_norm), self.measured = self.measured or self._measure_gradients(), None
-        squares = self.mesh.gather(own_norm.item() ** 2)
-        norm = math.sqrt(sum(squares[: self.layout.shard_devices])) / loss_scale
+        norm = self.whole_norm(own_norm) / loss_scale
         if healthy and math.isfinite(norm):
             self.updates += 1
             self._update(optimizer, grads, clip_factor(norm, optimizer.optim.clip) / loss_scale)
@@ -229,12 +226,3 @@ class FSDPEngine(PartitionedEngine, TorchCompatible):
 @torch.no_grad()
 def _local(value: Any) -> Tensor:
     return value.to_local().detach().view(-1)
-
-
-def _norm(grads: list[Tensor]) -> Tensor:
-    if grads[0].is_cuda:
-        return torch.nn.utils.get_total_norm(grads)
-    # By rows first on a CPU, where one long float32 sum loses digits.
-    parts = (grad.tensor_split([len(grad) // NORM_ROW * NORM_ROW]) for grad in grads)
-    rows = (matrix for whole, rest in parts for matrix in (whole.view(-1, NORM_ROW), rest[None]))
-    return torch.cat([torch.linalg.vector_norm(matrix, dim=1) for matrix in rows]).double().norm()

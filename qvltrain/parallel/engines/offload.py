@@ -54,9 +54,9 @@ class ShardOptimizer(MasterOptimizer):
     def apply(
         self, group: dict[str, Any], tensors: dict[str, Tensor], grad: Tensor, working: Tensor | None = None
     ) -> None:
-        """An offloaded `grad` may lie on either side; `working` must be on the device."""
+        """With offloaded state, `grad` and `working` may each lie on either side."""
         if not self.offloaded:
-            super().apply(group, tensors, grad, working)
+            super().apply(group, tensors, grad.float(), working)
             return
         for start in range(0, len(grad), OFFLOAD_CHUNK):
             chunk = slice(start, start + OFFLOAD_CHUNK)
@@ -66,8 +66,10 @@ class ShardOptimizer(MasterOptimizer):
                     kind: tensor[chunk].to(self.device, non_blocking=True, copy=True)
                     for kind, tensor in tensors.items()
                 }
-                part = grad[chunk].to(self.device, non_blocking=True)
-                super().apply(group, copies, part, None if working is None else working[chunk])
+                part = grad[chunk].to(self.device, non_blocking=True).float()
+                super().apply(group, copies, part)
+                if working is not None:
+                    working[chunk].copy_(copies[WEIGHT].to(working.dtype), non_blocking=True)
                 for kind, tensor in tensors.items():
                     tensor[chunk].copy_(copies.pop(kind), non_blocking=True)
 

@@ -5,7 +5,7 @@ import ctypes
 import math
 import platform
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +25,7 @@ from qvltrain.parallel.sizing import Layout, state_memory
 
 # Renamed after torch 2.11.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+NORM_ROW = 4096
 
 
 class Piece(NamedTuple):
@@ -105,6 +106,10 @@ class PartitionedEngine(ShardedEngine):
             for value in copy.parameters():
                 value.data = value.new_empty(0)
 
+    def whole_norm(self, own_norm: Tensor) -> float:
+        """From each rank's norm of its pieces."""
+        return math.hypot(*self.mesh.gather(own_norm.item())[: self.layout.shard_devices])
+
     def local_parameters(self) -> int:
         return self.local_count
 
@@ -117,6 +122,15 @@ class PartitionedEngine(ShardedEngine):
             piece = self.piece(name)
             self.blueprint.fill(piece.values, read, name, piece.start, self.device)
             self.local_count += len(piece.values)
+
+
+def norm_of(vectors: Sequence[Tensor]) -> Tensor:
+    if vectors[0].is_cuda:
+        return torch.stack(torch._foreach_norm(list(vectors), dtype=torch.float32)).double().norm()
+    # By rows first on a CPU, where one long float32 sum loses digits.
+    parts = (vector.tensor_split([len(vector) // NORM_ROW * NORM_ROW]) for vector in vectors)
+    matrices = (matrix for rows, rest in parts for matrix in (rows.view(-1, NORM_ROW), rest[None]))
+    return torch.cat([matrix.norm(dim=1, dtype=torch.float32) for matrix in matrices]).double().norm()
 
 
 def return_freed_weights(device: torch.device) -> None:

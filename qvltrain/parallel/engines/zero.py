@@ -1,4 +1,4 @@
-"""DeepSpeed ZeRO. It reduces, unscales and clips the gradients; the update itself is `ShardOptimizer`'s."""
+"""DeepSpeed ZeRO. It reduces the gradients, and in stage 3 gathers the weights; the update is `ShardOptimizer`'s."""
 
 import argparse
 import functools
@@ -21,10 +21,10 @@ from qvltrain.models.inputs import MicroBatch
 from qvltrain.models.layers.block import Recompute, blocks_of
 from qvltrain.models.network import Head, part_of
 from qvltrain.models.source import ReadWeight, fill
-from qvltrain.parallel.engines.engine import WEIGHT, Shard, load_whole, materialise, parameter_groups
+from qvltrain.parallel.engines.engine import WEIGHT, Shard, clip_factor, load_whole, materialise, parameter_groups
 from qvltrain.parallel.engines.gradient_sums import GradientSums
 from qvltrain.parallel.engines.offload import ShardOptimizer
-from qvltrain.parallel.engines.partitioned import PartitionedEngine, Piece, ShardedEngine, return_freed_weights
+from qvltrain.parallel.engines.partitioned import PartitionedEngine, Piece, ShardedEngine, norm_of, return_freed_weights
 from qvltrain.parallel.mesh import Mesh
 from qvltrain.parallel.sizing import Layout
 from qvltrain.parallel.variables import temporary_variables
@@ -54,13 +54,11 @@ class PartitionOptimizer(ShardOptimizer):
 
 
 class HostMasterOptimizer(PartitionOptimizer):
-    """Offloads the masters and moments alone. DeepSpeed's own offload would also scale and cast on the CPU.
+    """Offload for stages 1 and 2, without the scaling and casting that DeepSpeed's own does on the CPU.
 
     DeepSpeed's masters stay on the device, but have no memory. A step leaves a partition's new weights where its
     gradient was, and the master borrows that memory until DeepSpeed has copied the working weights from it.
     """
-
-    borrower: Tensor | None = None
 
     def adopt(self, masters: list[Tensor]) -> None:
         self.partitions = {}
@@ -71,17 +69,15 @@ class HostMasterOptimizer(PartitionOptimizer):
             storage.resize_(0)  # DeepSpeed has views of it.
 
     def step_partition(self, group: dict[str, Any], master: Any) -> None:
-        self.after_step()
         if self.enabled:
             self.apply(group, self.partitions[master], master.grad, working=master.grad)
         else:
             master.grad.copy_(self.partitions[master][WEIGHT])
-        master.data, self.borrower = master.grad, master
+        master.data = master.grad
 
     def after_step(self) -> None:
-        if self.borrower is not None:
-            _hollow_out(self.borrower)
-            self.borrower = None
+        for master in self.partitions:
+            _hollow_out(master)
 
 
 def _hollow_out(master: Tensor) -> None:
@@ -100,6 +96,8 @@ class ZeroEngine(ShardedEngine):
         self.name, self.settings = layout.strategy, settings
         self.runtime: Any = None
         self.sums = GradientSums(device, dtype)
+        # DeepSpeed would offload the gradients with them, so it is told of no offload.
+        self.moves_masters = layout.offload != "none" and not layout.offloads_gradients
 
     def setup(self, blueprint: Blueprint, read: ReadWeight, optim: OptimConfig | None) -> None:
         self.blueprint, self.model = blueprint, blueprint.build()
@@ -119,18 +117,22 @@ class ZeroEngine(ShardedEngine):
                 place = argparse.Namespace(device_rank=self.device.index or 0)
                 self.runtime = deepspeed.initialize(place, self.model, self.optimizer, config=self.settings)[0]
         if self.optimizer is not None:
-            self.optimizer.adopt(self._masters())
+            self._adopt_masters(self.optimizer)
         # DeepSpeed made its masters from the rounded working weights.
         for shard in self.shards() if optim is not None and self.dtype != torch.float32 else ():
             fill(shard.tensors[WEIGHT], read, shard.name, shard.start)
 
     def _build_optimizer(self, optim: OptimConfig) -> PartitionOptimizer:
         zero, offloaded = dict(self.settings["zero_optimization"]), self.layout.offload != "none"
-        kind, pinned = PartitionOptimizer, offloaded and zero["offload_optimizer"]["pin_memory"]
-        if offloaded and not self.layout.offloads_gradients:
+        pinned = offloaded and zero["offload_optimizer"]["pin_memory"]
+        if self.moves_masters:
             del zero["offload_optimizer"]
-            kind, self.settings = HostMasterOptimizer, self.settings | {"zero_optimization": zero}
+            self.settings = self.settings | {"zero_optimization": zero}
+        kind = HostMasterOptimizer if self.moves_masters and self.name != "zero3" else PartitionOptimizer
         return kind(parameter_groups(self.model, optim), optim, self.device, offloaded, pinned)
+
+    def _adopt_masters(self, optimizer: PartitionOptimizer) -> None:
+        optimizer.adopt(self._masters())
 
     def _load(self, read: ReadWeight) -> None:
         for name, value in self.parameters.items():
@@ -192,6 +194,8 @@ class ZeroEngine(ShardedEngine):
 
 
 class Zero3Engine(PartitionedEngine, ZeroEngine):
+    reduced = False  # Whether DeepSpeed's gradients are this step's.
+
     def _load(self, read: ReadWeight) -> None:
         """Partition one empty parameter at a time. `zero.Init` is never entered, so it patches nothing."""
         return_freed_weights(self.device)
@@ -231,15 +235,50 @@ class Zero3Engine(PartitionedEngine, ZeroEngine):
     def backward(self, loss: Tensor, last: bool) -> None:
         for value in self.sums.shapes:
             value.ds_grad_is_ready = last
+        self.reduced = last
         if last and self.keeping:
-            # The device would stand idle if the step had to free them all.
+            # Now, while the device is busy.
             self.keep_weights(False)
             for value in self.forward_only:
                 value.partition()
         super().backward(loss, last)
 
+    def step(self, loss_scale: float, healthy: bool) -> float:
+        """In place of DeepSpeed's, which takes each weight's norm apart and passes over the state three more times."""
+        optimizer, stage = self.optimizer, self.runtime.optimizer
+        assert optimizer is not None
+        self.sums.end_step()
+        grads = stage.grad_partitions_flat_buffer.split([len(master) for master in self._masters()])
+        if not self.reduced:
+            stage.grad_partitions_flat_buffer.zero_()
+        # DeepSpeed took the mean over the ranks.
+        scale = self.mesh.size / loss_scale
+        norm = self.whole_norm(norm_of(grads)) * scale
+        with optimizer.updating():
+            if healthy and math.isfinite(norm):
+                self.updates += 1
+                optimizer.prepare(self.updates, clip_factor(norm, optimizer.optim.clip) * scale)
+                for number, (master, grad) in enumerate(zip(self._masters(), grads)):
+                    group = optimizer.param_groups[stage.sub_group_to_group_id[number]]
+                    working = stage.fp16_partitioned_groups_flat[number].detach()
+                    optimizer.apply(group, optimizer.partitions[master], grad, working)
+            stage.parameter_offload.partition_all_parameters()
+        stage.zero_grad()
+        self.reduced = False
+        # Short of a boundary, DeepSpeed's step only keeps its timers and its profiler.
+        self.runtime.set_gradient_accumulation_boundary(False)
+        self.runtime.step()
+        self.runtime.global_steps += 1
+        return norm
+
+    def _adopt_masters(self, optimizer: PartitionOptimizer) -> None:
+        masters = self._masters()
+        for number, master in enumerate(masters if self.moves_masters else ()):
+            masters[number] = optimizer.host_zeros(len(master)).copy_(master.detach())
+        super()._adopt_masters(optimizer)
+
     def set_resharding(self, reshard: bool) -> None:
-        # DeepSpeed frees such a parameter only in its step.
+        # DeepSpeed frees such a parameter only when told to.
         for value in self.parameters.values():
             value.is_external_param = not reshard
 
