@@ -18,6 +18,7 @@ import lightning as L
 import torch
 
 import qvltrain
+from benchmarks.speed.profile_step import KINDS
 from qvltrain.demo.tiny_model import write_tiny_model
 from tests.support import chat, write_rows
 from tests.support.launch import as_its_own_node, launch
@@ -52,7 +53,7 @@ class TraceLastStep(L.Callback):
 def overlap(kernels: Iterable[Kernel]) -> dict[str, dict[str, float]]:
     """For each kind of collective: its calls, those beside which a matmul or attention ran, and the times of both."""
     kernels, result = list(kernels), dict[str, dict[str, float]]()
-    compute = [kernel for kernel in kernels if re.search("nvjet|gemm|cutlass|flash|_forward|_gradient", kernel[2])]
+    compute = [kernel for kernel in kernels if re.search(f"{KINDS['matmuls']}|{KINDS['attention']}", kernel[2])]
     for start, end, name in kernels:
         if kind := re.match("nccl[A-Za-z]*Kernel_([A-Za-z]+)", name):
             beside = sum(max(0, min(end, stop) - max(start, first)) for first, stop, _ in compute)
