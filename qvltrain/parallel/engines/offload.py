@@ -83,7 +83,7 @@ def _pinned_zeros(elements: int) -> Tensor:
         pages.madvise(mmap.MADV_HUGEPAGE)
     # Writing faults the pages in on all cores.
     zeros, runtime = torch.frombuffer(pages, dtype=torch.float32).zero_(), torch.cuda.cudart()
-    torch.cuda.check_error(int(runtime.cudaHostRegister(zeros.data_ptr(), zeros.nbytes, 0)))
+    torch.cuda.check_error(runtime.cudaHostRegister(zeros.data_ptr(), zeros.nbytes, 0))
 
     def unpin(address: int, pages: mmap.mmap) -> None:
         runtime.cudaHostUnregister(address)
