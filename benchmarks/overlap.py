@@ -31,7 +31,7 @@ Kernel = tuple[int, int, str]  # start and end in nanoseconds, and name
 class TraceLastStep(L.Callback):
     def __init__(self) -> None:
         kinds = torch.profiler.ProfilerActivity
-        self.profiler = torch.profiler.profile(activities=[kinds.CPU, kinds.CUDA])
+        self.profiler: Any = torch.profiler.profile(activities=[kinds.CPU, kinds.CUDA])
 
     def on_train_batch_start(self, trainer: L.Trainer, module: Any, batch: Any, index: int) -> None:
         if batch.number == STEPS:

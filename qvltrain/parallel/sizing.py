@@ -13,6 +13,7 @@ from qvltrain.models.blueprint import Blueprint
 from qvltrain.models.footprint import Footprint
 from qvltrain.models.inputs import PassSize
 from qvltrain.models.layers.block import Recompute, blocks_of
+from qvltrain.models.network import part_of
 from qvltrain.models.teacher import StudentFootprint, teacher_blueprint
 
 # Of free device memory, for the estimate's error.
@@ -138,6 +139,14 @@ def others_experts(blueprint: Blueprint, names: Iterable[str], layout: Layout) -
     """For each block, the elements that expert parallelism leaves on other ranks."""
     sizes = _units(blueprint, (name for name in names if ".mlp.experts." in name))
     return Counter({unit: size - size // layout.expert for unit, size in sizes.items()})
+
+
+def regathered_share(blueprint: Blueprint, element_size: int) -> float:
+    """Of the weights' bytes, what a backward pass gathers again: the blocks, but for those of a frozen tower."""
+    sizes = _units(blueprint, blueprint.shapes, element_size)
+    tower_trains = any(part_of(name) == "vision" for name in blueprint.trained)
+    blocks = (size for unit, size in sizes.items() if unit != ROOT and (tower_trains or part_of(unit) != "vision"))
+    return sum(blocks) / sizes.total()
 
 
 def bucket_elements(blueprint: Blueprint) -> int:

@@ -16,7 +16,7 @@ from qvltrain.models.inputs import PassSize
 from qvltrain.models.layers.block import Recompute
 from qvltrain.models.layers.linear import Adaptable
 from qvltrain.models.teacher import teacher_blueprint
-from qvltrain.parallel.sizing import Layout, others_experts, state_memory, teacher_layout
+from qvltrain.parallel.sizing import Layout, others_experts, regathered_share, state_memory, teacher_layout
 
 # Useful FLOP/s over a whole pass, and a pass's fixed cost in seconds per block.
 PASS_FLOPS, BLOCK_SECONDS = 505e12, 4e-4
@@ -83,6 +83,7 @@ class StepTimer:
         self.flop_counter, self.sequence = FlopCounter(blueprint), config.parallel.sequence
         self.trained = blueprint.counts(trained_only=True).total()
         self.weight_bytes = state_memory(blueprint, None, element, Layout("ddp", 1, 1)).resident
+        self.regathered = regathered_share(blueprint, element)
         self.text = blueprint.architecture.text
         self.others, self.others_trained = (
             others_experts(blueprint, names, layout).total() for names in (blueprint.shapes, blueprint.trained)
@@ -139,20 +140,26 @@ class StepTimer:
         seconds = ((on_gpu + self.unpacking * (2 + forwards)) ** 4 + on_host**4) ** 0.25
         return float(seconds + (self.teacher.seconds(sizes, self.sequence) if self.teacher else 0.0))
 
-    def _trips(self, passes: int) -> tuple[int, int]:
-        """How often in a step the weights are gathered for its passes, and how often the gradients are reduced."""
-        layout = self.layout
-        gathers = (1 if layout.keeps_weights else 2 * passes) * (layout.strategy in ("fsdp", "zero3"))
-        return gathers, 1 if layout.keeps_gradients else passes
+    def _gathers(self, passes: int, regathered: float) -> float:
+        """How often a step gathers weights, of which backward passes need this share."""
+        if self.layout.strategy not in ("fsdp", "zero3"):
+            return 0
+        return 1 if self.layout.keeps_weights else passes * (1 + regathered)
+
+    def _reductions(self, passes: int) -> int:
+        return 1 if self.layout.keeps_gradients or self.layout.strategy == "zero1" else passes
+
+    def _others_bytes(self, passes: int) -> float:
+        """A rank gathers its own stretch of the experts alone."""
+        return self._gathers(passes, regathered=1) * self.element * self.others
 
     def _copies(self, passes: int) -> float:
         """Into the libraries' messages and out of them."""
         if self.layout.strategy == "ddp":
             return 0.0
-        gathers, reductions = self._trips(passes)
-        gathered = gathers * GATHER_COPIES * (self.weight_bytes - self.element * self.others)
-        reduced = reductions * REDUCE_COPIES[self.layout.strategy] * (self.trained - self.others_trained)
-        return (gathered + reduced) / ON_DEVICE
+        gathered = self._gathers(passes, self.regathered) * self.weight_bytes - self._others_bytes(passes)
+        reduced = self._reductions(passes) * (self.trained - self.others_trained)
+        return (GATHER_COPIES * gathered + REDUCE_COPIES[self.layout.strategy] * reduced) / ON_DEVICE
 
     def _offload(self, passes: int) -> float:
         """The state streams through the GPU once. Offloaded weights and gradients cross at every trip."""
@@ -161,7 +168,7 @@ class StepTimer:
             return 0.0
         # FSDP2's shards of trained weights are the float32 masters.
         stored = self.weight_bytes + (4 - element) * trained * (layout.strategy == "fsdp")
-        gathers, reductions = self._trips(passes)
+        gathers, reductions = self._gathers(passes, self.regathered), self._reductions(passes)
         seconds = trained * (4 if self.config.optim.name == "sgd" else 12) / BOTH_WAYS
         if layout.offloads_gradients:
             seconds += 4 * trained * 2 * reductions / TO_HOST + 18 * trained / ON_HOST
@@ -172,16 +179,15 @@ class StepTimer:
     def _sharding_traffic(self, passes: int) -> float:
         layout, element, weights, trained = self.layout, self.element, self.weight_bytes, self.trained
         shards, replicas = layout.shard_devices, layout.devices // layout.shard_devices
-        gathers, reductions = self._trips(passes)
+        gathers, reductions = self._gathers(passes, self.regathered), self._reductions(passes)
         within = {
             "ddp": 0.0,
             "fsdp": gathers * weights + reductions * 4 * trained,
-            "zero1": 3 * element * trained,
+            "zero1": (2 * reductions + 1) * element * trained,
             "zero2": (2 * reductions + 1) * element * trained,
             "zero3": gathers * weights + reductions * element * trained,
         }[layout.strategy]
-        # A rank gathers its own stretch of the experts alone, and sums no other's gradient.
-        spared = gathers * element * self.others + reductions * 4 * self.others_trained
+        spared = self._others_bytes(passes) + reductions * 4 * self.others_trained
         return within * (1 - 1 / shards) - spared + 2 * 4 * trained / shards * (1 - 1 / replicas)
 
     def _sequence_traffic(self, one: Pass) -> float:

@@ -34,4 +34,5 @@ def test_weights_and_gradients_travel_once_a_step_where_they_are_whole_and_other
     # The tower has four blocks too.
     assert kept["calls"] == {"all-gather": 9, "reduce-scatter": 5}
     assert kept["sent"]["reduce-scatter"] == pytest.approx(once_round_the_ring, rel=1e-3)
-    assert sum(kept["sent"].values()) == pytest.approx(kept["sent_by_plan"], rel=1e-2)
+    for counts in (fsdp, kept):
+        assert sum(counts["sent"].values()) == pytest.approx(counts["sent_by_plan"], rel=1e-2)
