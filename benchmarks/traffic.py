@@ -32,6 +32,7 @@ from benchmarks.speed.checkpoints import QWEN3_VL_SIZES, qwen3_vl_dimensions
 from qvltrain.commands.plan.report import advisor_for
 from qvltrain.demo.tiny_model import write_model_description
 from tests.support import chat, write_rows
+from tests.support.launch import launch
 
 MOST_REAL_ELEMENTS = 2**16
 MAP_NORESERVE = 0x4000
@@ -162,7 +163,9 @@ def main() -> None:
         for strategy, gpus, passes in itertools.product(arguments.strategies, arguments.gpus, arguments.passes):
             config = qvltrain.load_config(job, [f"parallel.strategy={strategy}", *arguments.overrides])
             config.batch.rows = passes * gpus // config.parallel.sequence
-            print(json.dumps({"passes": passes} | count(config, gpus)), flush=True)
+            # In a process of its own, as DeepSpeed holds on to the first process group that it sees.
+            (counts,) = launch(name, 1, {"count": (count, config, gpus)})["count"]
+            print(json.dumps({"passes": passes} | counts), flush=True)
 
 
 if __name__ == "__main__":
