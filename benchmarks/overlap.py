@@ -23,8 +23,11 @@ from qvltrain.demo.tiny_model import write_tiny_model
 from tests.support import chat, write_rows
 from tests.support.launch import as_its_own_node, launch
 
-RANKS, PASSES, ROW_TOKENS, STEPS = 2, 2, 8192, 3
-TEXT = {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 8, "head_dim": 128}
+RANKS, PASSES, ROW_TOKENS, STEPS = 2, 2, 24576, 3
+# Long rows keep the GPU behind the host, as a real model does, with weights few enough for a socket.
+TEXT = {
+    "hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 6, "num_attention_heads": 8, "head_dim": 128,
+}  # fmt: skip
 Kernel = tuple[int, int, str]  # start and end in nanoseconds, and name
 
 

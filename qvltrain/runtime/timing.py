@@ -29,7 +29,7 @@ UNPACK_SECONDS, UPDATE_SECONDS = 1.5e-12, 34 / 3.0e12
 # In bytes/s per GPU: its own memory, NVLink, and one 400 Gbit/s link for each GPU.
 ON_DEVICE, WITHIN_NODE, ACROSS_NODES = 3.0e12, 300e9, 150e9
 # PCIe in one direction; in each, while both are busy; and the CPU's own work on offloaded tensors.
-TO_HOST, BOTH_WAYS, ON_HOST = 50e9, 45e9, 50e9
+TO_HOST, BOTH_WAYS, ON_HOST = 54e9, 45e9, 50e9
 # The bytes that a library moves within the GPU: to gather a byte of weights, and to reduce one weight's gradient.
 GATHER_COPIES, REDUCE_COPIES = 3, {"fsdp": 18, "zero1": 24, "zero2": 24, "zero3": 24}
 # How much of the traffic in weights and gradients between GPUs hides behind computation.
@@ -171,7 +171,10 @@ class StepTimer:
         gathers, reductions = self._gathers(passes, self.regathered), self._reductions(passes)
         seconds = trained * (4 if self.config.optim.name == "sgd" else 12) / BOTH_WAYS
         if layout.offloads_gradients:
-            seconds += 4 * trained * 2 * reductions / TO_HOST + 18 * trained / ON_HOST
+            # Each reduction fetches the sum so far and returns it. Then it comes up for its norm, and for the update.
+            seconds += 4 * trained * (2 * reductions + 2) / TO_HOST
+            # In stages 1 and 2, DeepSpeed scales and clears the gradients, and casts the masters, on the CPU.
+            seconds += 18 * trained / ON_HOST * (layout.strategy in ("zero1", "zero2"))
         if layout.offload == "all":
             seconds += gathers * stored / TO_HOST
         return seconds / layout.shard_devices

@@ -168,7 +168,7 @@ class FSDPEngine(PartitionedEngine, TorchCompatible):
         """This rank's flat gradients, and their norm."""
         self.sums.end_step()
         grads = {name: self._gradient(name) for name in self.state}
-        return grads, norm_of(list(grads.values()))
+        return grads, norm_of(list(grads.values()), self.device)
 
     @torch.no_grad()
     def expose_gradients(self, loss_scale: float) -> None:

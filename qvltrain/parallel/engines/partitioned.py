@@ -21,11 +21,10 @@ from qvltrain.parallel.engines.engine import Engine, materialise
 from qvltrain.parallel.engines.gradient_sums import GradientSums
 from qvltrain.parallel.engines.offload import ShardOptimizer
 from qvltrain.parallel.mesh import Mesh
-from qvltrain.parallel.sizing import Layout, state_memory
+from qvltrain.parallel.sizing import OFFLOAD_CHUNK, Layout, state_memory
 
 # Renamed after torch 2.11.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-NORM_ROW = 4096
 
 
 class Piece(NamedTuple):
@@ -124,13 +123,14 @@ class PartitionedEngine(ShardedEngine):
             self.local_count += len(piece.values)
 
 
-def norm_of(vectors: Sequence[Tensor]) -> Tensor:
+def norm_of(vectors: Sequence[Tensor], device: torch.device) -> Tensor:
+    """Offloaded ones visit the device for it."""
     if vectors[0].is_cuda:
         return torch.stack(torch._foreach_norm(list(vectors), dtype=torch.float32)).double().norm()
-    # By rows first on a CPU, where one long float32 sum loses digits.
-    parts = (vector.tensor_split([len(vector) // NORM_ROW * NORM_ROW]) for vector in vectors)
-    matrices = (matrix for rows, rest in parts for matrix in (rows.view(-1, NORM_ROW), rest[None]))
-    return torch.cat([matrix.norm(dim=1, dtype=torch.float32) for matrix in matrices]).double().norm()
+    # On a CPU, a long float32 sum loses digits.
+    dtype = torch.float32 if device.type == "cuda" else torch.float64
+    chunks = (chunk.to(device, non_blocking=True) for vector in vectors for chunk in vector.split(OFFLOAD_CHUNK))
+    return torch.stack([chunk.norm(dtype=dtype) for chunk in chunks]).double().norm()
 
 
 def return_freed_weights(device: torch.device) -> None:

@@ -253,7 +253,7 @@ class Zero3Engine(PartitionedEngine, ZeroEngine):
             stage.grad_partitions_flat_buffer.zero_()
         # DeepSpeed took the mean over the ranks.
         scale = self.mesh.size / loss_scale
-        norm = self.whole_norm(norm_of(grads)) * scale
+        norm = self.whole_norm(norm_of(grads, self.device)) * scale
         with optimizer.updating():
             if healthy and math.isfinite(norm):
                 self.updates += 1
