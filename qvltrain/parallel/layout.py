@@ -109,7 +109,8 @@ def engine_for(
         return FSDPEngine(mesh, device, dtype, layout)
     # DeepSpeed binds its log to standard output on import, and that stream is for results.
     with contextlib.redirect_stdout(sys.stderr):
-        from qvltrain.parallel.engines.zero import Zero3Engine, ZeroEngine
+        from qvltrain.parallel.engines.zero import ZeroEngine
+        from qvltrain.parallel.engines.zero3 import Zero3Engine
 
     kind = Zero3Engine if layout.strategy == "zero3" else ZeroEngine
     return kind(mesh, device, dtype, layout, zero_settings(config, blueprint, layout, dtype))

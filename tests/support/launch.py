@@ -26,7 +26,7 @@ PRELOAD = [
     "qvltrain.commands.fit",
     "qvltrain.tasks.sft.module",
     "qvltrain.parallel.engines.fsdp",
-    "qvltrain.parallel.engines.zero",
+    "qvltrain.parallel.engines.zero3",
     "tests.support.launch",
 ]
 
