@@ -16,7 +16,7 @@ from qvltrain.models.inputs import PassSize
 from qvltrain.models.layers.block import Recompute
 from qvltrain.models.layers.linear import Adaptable, most_bf16_tokens
 from qvltrain.models.teacher import teacher_blueprint
-from qvltrain.parallel.sizing import Layout, others_experts, state_memory, teacher_layout
+from qvltrain.parallel.sizing import Layout, others_experts, regathered_share, state_memory, teacher_layout
 
 # Useful FLOP/s over a whole pass, and a pass's fixed cost in seconds per block.
 PASS_FLOPS, BLOCK_SECONDS = 505e12, 4e-4
@@ -24,10 +24,14 @@ PASS_FLOPS, BLOCK_SECONDS = 505e12, 4e-4
 LAUNCH_SECONDS, LORA_LAUNCH_SECONDS, FLOAT8_LAUNCH_SECONDS = 2.5e-3, 1.8e-3, 0.55e-3
 # The share of a matmul's time that FP8 saves, after its casts.
 FLOAT8_SAVING = 0.28
-# For each weight: unpacking it from NF4 once, and updating it on the GPU or on the host.
-UNPACK_SECONDS, UPDATE_SECONDS, HOST_UPDATE_SECONDS = 1.5e-12, 34 / 3.0e12, 7e-10
-# In bytes/s per GPU: NVLink, one 400 Gbit/s link for each GPU, and PCIe.
-WITHIN_NODE, ACROSS_NODES, TO_HOST = 300e9, 150e9, 20e9
+# For each weight: unpacking it from NF4 once, and updating it.
+UNPACK_SECONDS, UPDATE_SECONDS = 1.5e-12, 34 / 3.0e12
+# In bytes/s per GPU: its own memory, NVLink, and one 400 Gbit/s link for each GPU.
+ON_DEVICE, WITHIN_NODE, ACROSS_NODES = 3.0e12, 300e9, 150e9
+# PCIe in one direction; in each, while both are busy; and the CPU's own work on offloaded tensors.
+TO_HOST, BOTH_WAYS, ON_HOST = 54e9, 45e9, 50e9
+# The bytes that a library moves within the GPU: to gather a byte of weights, and to reduce one weight's gradient.
+GATHER_COPIES, REDUCE_COPIES = 3, {"fsdp": 18, "zero1": 24, "zero2": 24, "zero3": 24}
 # How much of the traffic in weights and gradients between GPUs hides behind computation.
 OVERLAP = 0.7
 # Time added at each level, as a share of a block's forward pass.
@@ -79,6 +83,7 @@ class StepTimer:
         self.flop_counter, self.sequence = FlopCounter(blueprint), config.parallel.sequence
         self.trained = blueprint.counts(trained_only=True).total()
         self.weight_bytes = state_memory(blueprint, None, element, Layout("ddp", 1, 1)).resident
+        self.regathered = regathered_share(blueprint, element)
         self.text = blueprint.architecture.text
         self.others, self.others_trained = (
             others_experts(blueprint, names, layout).total() for names in (blueprint.shapes, blueprint.trained)
@@ -113,7 +118,7 @@ class StepTimer:
         exposed = max((1 - OVERLAP) * sharding, sharding - compute) + exchanges
         offload = self._offload(passes)
         update = offload or self.trained / layout.shard_devices * UPDATE_SECONDS
-        return StepTime(compute + update + exposed, traffic, sharding + exchanges, offload)
+        return StepTime(compute + self._copies(passes) + update + exposed, traffic, sharding + exchanges, offload)
 
     def _pass(self, one: Pass, last: bool) -> float:
         (sizes, _, plan), needs = one, self.config.needs
@@ -135,29 +140,57 @@ class StepTimer:
         seconds = ((on_gpu + self.unpacking * (2 + forwards)) ** 4 + on_host**4) ** 0.25
         return float(seconds + (self.teacher.seconds(sizes, self.sequence) if self.teacher else 0.0))
 
+    def _gathers(self, passes: int, regathered: float) -> float:
+        """How often a step gathers weights, of which backward passes need this share."""
+        if self.layout.strategy not in ("fsdp", "zero3"):
+            return 0
+        return 1 if self.layout.keeps_weights else passes * (1 + regathered)
+
+    def _reductions(self, passes: int) -> int:
+        return 1 if self.layout.keeps_gradients or self.layout.strategy == "zero1" else passes
+
+    def _others_bytes(self, passes: int) -> float:
+        """A rank gathers its own stretch of the experts alone."""
+        return self._gathers(passes, regathered=1) * self.element * self.others
+
+    def _copies(self, passes: int) -> float:
+        """Into the libraries' messages and out of them."""
+        if self.layout.strategy == "ddp":
+            return 0.0
+        gathered = self._gathers(passes, self.regathered) * self.weight_bytes - self._others_bytes(passes)
+        reduced = self._reductions(passes) * (self.trained - self.others_trained)
+        return (GATHER_COPIES * gathered + REDUCE_COPIES[self.layout.strategy] * reduced) / ON_DEVICE
+
     def _offload(self, passes: int) -> float:
-        """Gradients go down after every pass. Weights come up once a step, or twice a pass if they live there too."""
+        """The state streams through the GPU once. Offloaded weights and gradients cross at every trip."""
         layout, element, trained = self.layout, self.element, self.trained
         if layout.offload == "none":
             return 0.0
         # FSDP2's shards of trained weights are the float32 masters.
         stored = self.weight_bytes + (4 - element) * trained * (layout.strategy == "fsdp")
-        up = 2 * passes * stored if layout.offload == "all" else element * trained
-        down = passes * trained * (4 if layout.strategy == "fsdp" else element)
-        return ((up + down) / TO_HOST + trained * HOST_UPDATE_SECONDS) / layout.shard_devices
+        gathers, reductions = self._gathers(passes, self.regathered), self._reductions(passes)
+        seconds = trained * (4 if self.config.optim.name == "sgd" else 12) / BOTH_WAYS
+        if layout.offloads_gradients:
+            # Each reduction fetches the sum so far and returns it. Then it comes up for its norm, and for the update.
+            seconds += 4 * trained * (2 * reductions + 2) / TO_HOST
+            # In stages 1 and 2, DeepSpeed scales and clears the gradients, and casts the masters, on the CPU.
+            seconds += 18 * trained / ON_HOST * (layout.strategy in ("zero1", "zero2"))
+        if layout.offload == "all":
+            seconds += gathers * stored / TO_HOST
+        return seconds / layout.shard_devices
 
     def _sharding_traffic(self, passes: int) -> float:
         layout, element, weights, trained = self.layout, self.element, self.weight_bytes, self.trained
         shards, replicas = layout.shard_devices, layout.devices // layout.shard_devices
+        gathers, reductions = self._gathers(passes, self.regathered), self._reductions(passes)
         within = {
             "ddp": 0.0,
-            "fsdp": passes * (2 * weights + 4 * trained),
-            "zero1": 3 * element * trained,
-            "zero2": (2 * passes + 1) * element * trained,
-            "zero3": passes * (2 * weights + element * trained),
+            "fsdp": gathers * weights + reductions * 4 * trained,
+            "zero1": (2 * reductions + 1) * element * trained,
+            "zero2": (2 * reductions + 1) * element * trained,
+            "zero3": gathers * weights + reductions * element * trained,
         }[layout.strategy]
-        # A rank gathers its own stretch of the experts alone, and sums no other's gradient.
-        spared = passes * (2 * element * self.others + 4 * self.others_trained)
+        spared = self._others_bytes(passes) + reductions * 4 * self.others_trained
         return within * (1 - 1 / shards) - spared + 2 * 4 * trained / shards * (1 - 1 / replicas)
 
     def _sequence_traffic(self, one: Pass) -> float:

@@ -26,7 +26,7 @@ PRELOAD = [
     "qvltrain.commands.fit",
     "qvltrain.tasks.sft.module",
     "qvltrain.parallel.engines.fsdp",
-    "qvltrain.parallel.engines.zero",
+    "qvltrain.parallel.engines.zero3",
     "tests.support.launch",
 ]
 
@@ -76,6 +76,16 @@ def launch(folder, ranks, cases, nodes=1, timeout=850, environment=lambda rank: 
             process.kill()
             process.join()
     return Results(folder, ranks, list(cases))
+
+
+def as_its_own_node(rank):
+    """NCCL refuses two ranks on one GPU unless it takes them for two hosts."""
+    return {
+        "NCCL_HOSTID": f"node-{rank}",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "NCCL_IB_DISABLE": "1",
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
 
 
 def free_port():

@@ -5,7 +5,7 @@ import ctypes
 import math
 import platform
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,13 +13,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from qvltrain.models.blueprint import Blueprint
+from qvltrain.models.inputs import MicroBatch
 from qvltrain.models.lora import copy_switches, weights_fixed
-from qvltrain.models.network import Network
+from qvltrain.models.network import Head, Network
 from qvltrain.models.source import ReadWeight
 from qvltrain.parallel.engines.engine import Engine, materialise
-from qvltrain.parallel.engines.optimizer import MasterOptimizer
+from qvltrain.parallel.engines.gradient_sums import GradientSums
+from qvltrain.parallel.engines.offload import ShardOptimizer
 from qvltrain.parallel.mesh import Mesh
-from qvltrain.parallel.sizing import Layout, state_memory
+from qvltrain.parallel.sizing import OFFLOAD_CHUNK, Layout, state_memory
 
 # Renamed after torch 2.11.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -36,7 +38,8 @@ class ShardedEngine(Engine):
 
     sharded = True
     blueprint: Blueprint
-    optimizer: MasterOptimizer | None = None
+    optimizer: ShardOptimizer | None = None
+    sums: GradientSums  # It watches no weight unless the layout keeps gradients.
 
     def __init__(self, mesh: Mesh, device: torch.device, dtype: torch.dtype, layout: Layout) -> None:
         super().__init__(mesh, device, dtype)
@@ -52,6 +55,21 @@ class PartitionedEngine(ShardedEngine):
 
     shard_group: Any = None  # The ranks that hold one copy between them; None is all.
     shapes: dict[str, tuple[int, ...]]  # of the model's parameters, whole
+    keeping = False
+
+    def forward(self, batch: MicroBatch, head: Head) -> Any:
+        # Only a step frees kept weights, so validation and models that do not train keep none.
+        self.keep_weights(self.layout.keeps_weights and self.optimizer is not None and self.model.training)
+        return super().forward(batch, head)
+
+    def keep_weights(self, keep: bool) -> None:
+        if keep != self.keeping:
+            self.keeping = keep
+            self.set_resharding(not keep)
+
+    @abstractmethod
+    def set_resharding(self, reshard: bool) -> None:
+        """Whether the library frees each gathered weight after use."""
 
     @abstractmethod
     def piece(self, name: str) -> Piece:
@@ -87,6 +105,10 @@ class PartitionedEngine(ShardedEngine):
             for value in copy.parameters():
                 value.data = value.new_empty(0)
 
+    def whole_norm(self, own_norm: Tensor) -> float:
+        """From each rank's norm of its pieces."""
+        return math.hypot(*self.mesh.gather(own_norm.item())[: self.layout.shard_devices])
+
     def local_parameters(self) -> int:
         return self.local_count
 
@@ -99,6 +121,16 @@ class PartitionedEngine(ShardedEngine):
             piece = self.piece(name)
             self.blueprint.fill(piece.values, read, name, piece.start, self.device)
             self.local_count += len(piece.values)
+
+
+def norm_of(vectors: Sequence[Tensor], device: torch.device) -> Tensor:
+    """Offloaded ones visit the device for it."""
+    if vectors[0].is_cuda:
+        return torch.stack(torch._foreach_norm(list(vectors), dtype=torch.float32)).double().norm()
+    # On a CPU, a long float32 sum loses digits.
+    dtype = torch.float32 if device.type == "cuda" else torch.float64
+    chunks = (chunk.to(device, non_blocking=True) for vector in vectors for chunk in vector.split(OFFLOAD_CHUNK))
+    return torch.stack([chunk.norm(dtype=dtype) for chunk in chunks]).double().norm()
 
 
 def return_freed_weights(device: torch.device) -> None:

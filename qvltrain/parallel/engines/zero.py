@@ -1,9 +1,9 @@
-"""DeepSpeed ZeRO. It reduces, unscales and clips the gradients; the update itself is `MasterOptimizer`'s."""
+"""DeepSpeed ZeRO. It reduces, unscales and clips the gradients; the update itself is `ShardOptimizer`'s."""
 
 import argparse
 import logging
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -20,26 +20,67 @@ from qvltrain.models.inputs import MicroBatch
 from qvltrain.models.layers.block import Recompute
 from qvltrain.models.network import Head
 from qvltrain.models.source import ReadWeight, fill
-from qvltrain.parallel.engines.engine import WEIGHT, Shard, load_whole, materialise, parameter_groups
-from qvltrain.parallel.engines.optimizer import MasterOptimizer
-from qvltrain.parallel.engines.partitioned import PartitionedEngine, Piece, ShardedEngine, return_freed_weights
+from qvltrain.parallel.engines.engine import WEIGHT, Shard, load_whole, parameter_groups
+from qvltrain.parallel.engines.gradient_sums import GradientSums
+from qvltrain.parallel.engines.offload import ShardOptimizer
+from qvltrain.parallel.engines.partitioned import ShardedEngine
 from qvltrain.parallel.mesh import Mesh
 from qvltrain.parallel.sizing import Layout
 from qvltrain.parallel.variables import temporary_variables
 
 
-class PartitionOptimizer(MasterOptimizer):
+class PartitionOptimizer(ShardOptimizer):
     """DeepSpeed swaps each group's parameters for flat float32 partitions, and steps these one at a time."""
 
-    def __init__(self, groups: list[dict[str, Any]], optim: OptimConfig) -> None:
-        super().__init__(groups, optim)
-        self.partitions: dict[Tensor, dict[str, Tensor]] = {}
-        self.enabled = True
+    partitions: dict[Tensor, dict[str, Tensor]]
+    enabled = True
+
+    def adopt(self, masters: list[Tensor]) -> None:
+        self.partitions = {master: self.with_moments(master.detach()) for master in masters}
 
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        for group in self.param_groups if self.enabled else ():
-            for master in group["params"]:
-                self.apply(group, self.partitions[master], master.grad)
+        with self.updating():
+            for group in self.param_groups:
+                for master in group["params"]:
+                    self.step_partition(group, master)
+
+    def step_partition(self, group: dict[str, Any], master: Any) -> None:
+        if self.enabled:
+            self.apply(group, self.partitions[master], master.grad)
+
+    def after_step(self) -> None:
+        """DeepSpeed has written the working weights."""
+
+
+class HostMasterOptimizer(PartitionOptimizer):
+    """Offload for stages 1 and 2, without the scaling and casting that DeepSpeed's own does on the CPU.
+
+    DeepSpeed's masters stay on the device, but have no memory. A step leaves a partition's new weights where its
+    gradient was, and the master borrows that memory until DeepSpeed has copied the working weights from it.
+    """
+
+    def adopt(self, masters: list[Tensor]) -> None:
+        self.partitions = {}
+        for master in masters:
+            self.partitions[master] = self.with_moments(self.host_zeros(len(master)).copy_(master.detach()))
+            storage = master.untyped_storage()
+            _hollow_out(master)
+            storage.resize_(0)  # DeepSpeed has views of it.
+
+    def step_partition(self, group: dict[str, Any], master: Any) -> None:
+        if self.enabled:
+            self.apply(group, self.partitions[master], master.grad, working=master.grad)
+        else:
+            master.grad.copy_(self.partitions[master][WEIGHT])
+        master.data = master.grad
+
+    def after_step(self) -> None:
+        for master in self.partitions:
+            _hollow_out(master)
+
+
+def _hollow_out(master: Tensor) -> None:
+    master.data = master.new_zeros(1).expand(len(master))
 
 
 class ZeroEngine(ShardedEngine):
@@ -53,6 +94,9 @@ class ZeroEngine(ShardedEngine):
         super().__init__(mesh, device, dtype, layout)
         self.name, self.settings = layout.strategy, settings
         self.runtime: Any = None
+        self.sums = GradientSums(device, dtype)
+        # DeepSpeed would offload the gradients with them, so it is told of no offload.
+        self.moves_masters = layout.offload != "none" and not layout.offloads_gradients
 
     def setup(self, blueprint: Blueprint, read: ReadWeight, optim: OptimConfig | None) -> None:
         self.blueprint, self.model = blueprint, blueprint.build()
@@ -60,20 +104,34 @@ class ZeroEngine(ShardedEngine):
         if optim is None:
             self.model.requires_grad_(False)
         else:
-            self.optimizer = PartitionOptimizer(parameter_groups(self.model, optim), optim)
+            self.optimizer = self._build_optimizer(optim)
         _select_accelerator(self.device)
         with _local_rank(self.device):
             deepspeed.init_distributed()
             _check_settings(self.settings)
             self._load(read)
+            for name in blueprint.trained if optim is not None and self.layout.keeps_gradients else ():
+                self.sums.watch(self.parameters[name], blueprint.shapes[name])
             if optim is not None or self.name == "zero3":
                 place = argparse.Namespace(device_rank=self.device.index or 0)
                 self.runtime = deepspeed.initialize(place, self.model, self.optimizer, config=self.settings)[0]
         if self.optimizer is not None:
-            self.optimizer.partitions = {flat: self.optimizer.with_moments(flat.detach()) for flat in self._masters()}
+            self._adopt_masters(self.optimizer)
         # DeepSpeed made its masters from the rounded working weights.
         for shard in self.shards() if optim is not None and self.dtype != torch.float32 else ():
             fill(shard.tensors[WEIGHT], read, shard.name, shard.start)
+
+    def _build_optimizer(self, optim: OptimConfig) -> PartitionOptimizer:
+        zero, offloaded = dict(self.settings["zero_optimization"]), self.layout.offload != "none"
+        pinned = offloaded and zero["offload_optimizer"]["pin_memory"]
+        if self.moves_masters:
+            del zero["offload_optimizer"]
+            self.settings = self.settings | {"zero_optimization": zero}
+        kind = HostMasterOptimizer if self.moves_masters and self.name != "zero3" else PartitionOptimizer
+        return kind(parameter_groups(self.model, optim), optim, self.device, offloaded, pinned)
+
+    def _adopt_masters(self, optimizer: PartitionOptimizer) -> None:
+        optimizer.adopt(self._masters())
 
     def _load(self, read: ReadWeight) -> None:
         for name, value in self.parameters.items():
@@ -112,77 +170,26 @@ class ZeroEngine(ShardedEngine):
             block.recompute = Recompute(max(levels))
 
     def backward(self, loss: Tensor, last: bool) -> None:
+        self.sums.begin_pass(last)
+        # Reducing ends with a wait for the device, even when there is nothing to reduce.
+        self.runtime.enable_backward_allreduce = last or not self.layout.keeps_gradients
         self.runtime.set_gradient_accumulation_boundary(last)
         self.runtime.optimizer.override_loss_scale(1.0)
         self.runtime.backward(loss)
 
     def step(self, loss_scale: float, healthy: bool) -> float:
         assert self.optimizer is not None
+        self.sums.end_step()
         self.optimizer.enabled = healthy
         self.optimizer.prepare(self.updates + 1, 1.0)
         # DeepSpeed took the mean over the ranks; dividing by this leaves the unscaled sum.
         self.runtime.optimizer.override_loss_scale(loss_scale / self.mesh.size)
         self.runtime.step()
+        self.optimizer.after_step()
         if self.runtime.optimizer.overflow:
             return math.inf
         self.updates += healthy
         return float(self.runtime.get_global_grad_norm())
-
-
-class Zero3Engine(PartitionedEngine, ZeroEngine):
-    def _load(self, read: ReadWeight) -> None:
-        """Partition one empty parameter at a time. `zero.Init` is never entered, so it patches nothing."""
-        return_freed_weights(self.device)
-        first, *others = self.parameters.values()
-        self._allocate(first)
-        deepspeed.zero.Init(nn.ParameterList([first]), config_dict_or_path=self.settings)
-        for value in others:
-            self._allocate(value)
-            first.convert_to_zero_parameters([value])
-        self.shapes = self.blueprint.shapes
-        self.fill_pieces(read)
-
-        # Blocks read their layers' weights themselves, and the root all the others, so each is fetched as one.
-        in_blocks: set[nn.Parameter] = set()
-        for block in self.model.blocks():
-            deepspeed.utils.set_z3_leaf_module(block, True)
-            in_blocks.update(block.parameters())
-            if any(value.requires_grad for value in block.parameters()):
-                block.register_forward_pre_hook(_require_input_gradient)
-        for value in self.parameters.values():
-            if value not in in_blocks:
-                deepspeed.zero.register_external_parameter(self.model, value)
-
-    def _allocate(self, value: nn.Parameter) -> None:
-        materialise(value, torch.empty(value.numel(), device=self.device, dtype=self.dtype))
-
-    def piece(self, name: str) -> Piece:
-        value = self.parameters[name]
-        start = self.mesh.rank * value.partition_numel()
-        return Piece(start, value.ds_tensor[: max(0, value.ds_numel - start)], value.partition_numel())
-
-    def _masters(self) -> list[Tensor]:
-        return self.runtime.optimizer.fp32_partitioned_groups_flat
-
-    def _pieces(self) -> Iterator[tuple[nn.Parameter, int, Tensor, slice]]:
-        for values, master in zip(self.runtime.optimizer.fp16_groups, self._masters()):
-            offset = 0
-            for value in values:
-                stride = value.partition_numel()
-                start = self.mesh.rank * stride
-                if start < value.ds_numel:
-                    yield value, start, master, slice(offset, offset + min(stride, value.ds_numel - start))
-                offset += stride
-
-    def optimizer_memory(self) -> Iterable[Tensor]:
-        gradients = [] if self.optimizer is None else self.runtime.optimizer.grad_partitions_flat_buffers.values()
-        return [*super().optimizer_memory(), *gradients]
-
-
-def _require_input_gradient(block: nn.Module, inputs: tuple[Any, ...]) -> None:
-    """DeepSpeed reduces a leaf's gradients when its input's is ready; without one, before they exist."""
-    if torch.is_grad_enabled() and not inputs[1].requires_grad:
-        inputs[1].requires_grad_()
 
 
 def _check_settings(settings: dict[str, Any]) -> None:
@@ -205,10 +212,16 @@ class _PlainCPU(CPU_Accelerator):
         return True
 
 
+class _PlainCUDA(CUDA_Accelerator):
+    def is_fp64_supported(self) -> bool:
+        """Otherwise DeepSpeed copies every gradient to float64 for its norm."""
+        return False
+
+
 def _select_accelerator(device: torch.device) -> None:
     """DeepSpeed's own choice is a GPU wherever it sees one."""
     deepspeed.utils.logger.setLevel(logging.ERROR)
-    kind = CUDA_Accelerator if device.type == "cuda" else _PlainCPU
+    kind = _PlainCUDA if device.type == "cuda" else _PlainCPU
     if not isinstance(deepspeed.get_accelerator(), kind):
         deepspeed.accelerator.set_accelerator(kind())
 
