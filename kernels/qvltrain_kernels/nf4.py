@@ -1,6 +1,7 @@
 """Frozen weights in bitsandbytes' 4-bit NormalFloat format. That package's kernels quantise and dequantise them."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,6 +10,8 @@ from torch import Tensor, nn
 
 SCALE_LEVELS = 256
 MOST_ELEMENTS = 2**31 - 1  # of one weight; the kernels count them in 32 bits
+# Of a stack of matrices, such as a layer's experts, about so many elements are dequantised at a time.
+STRETCH_ELEMENTS = 2**26
 
 
 @dataclass(frozen=True)
@@ -41,10 +44,17 @@ class NF4Format:
     def nbytes(self) -> int:
         return sum(self._spans)
 
+    @cached_property
+    def stretch(self) -> int:
+        """How much of the first axis is dequantised at a time. A stretch must start at a block."""
+        each = math.prod(self.shape[1:])
+        if len(self.shape) < 3 or each % self.block:
+            return self.shape[0]
+        return math.ceil(self.shape[0] / math.ceil(self.shape[0] / max(1, STRETCH_ELEMENTS // each)))
+
     def temporary_bytes(self, element_size: int) -> int:
         """While the weight is in use."""
-        elements = math.prod(self.shape)
-        return element_size * elements + 4 * (elements // self.block)
+        return element_size * self.stretch * math.prod(self.shape[1:]) + 4 * (math.prod(self.shape) // self.block)
 
     def parts(self, packed: Tensor) -> tuple[Tensor, ...]:
         return packed.split_with_sizes(self._spans)[::2]
@@ -95,9 +105,21 @@ class NF4Weight(nn.Module):
         return self.packed.new_empty(shape, dtype=self.dtype)
 
     def dequantize(self) -> Tensor:
+        return self.format.decode(*self._codes_and_scales(), self.shape, self.dtype)
+
+    def stretches(self) -> Iterator[tuple[int, Tensor]]:
+        """Where each starts on the first axis, and its values."""
+        (codes, scales), format, each = self._codes_and_scales(), self.format, self.shape[1:].numel()
+        for first in range(0, self.shape[0], format.stretch):
+            count, start = min(format.stretch, self.shape[0] - first), first * each
+            own_codes = codes.narrow(0, start // 2, math.ceil(count * each / 2))
+            own_scales = scales.narrow(0, start // format.block, math.ceil(count * each / format.block))
+            yield first, format.decode(own_codes, own_scales, (count, *self.shape[1:]), self.dtype)
+
+    def _codes_and_scales(self) -> tuple[Tensor, Tensor]:
         # In torch 2.11, FSDP2 gathers each byte as a number of the working dtype, which holds it exactly.
         codes, *scales = self.format.parts(self.packed.byte())
-        return self.format.decode(codes, self.format.scales(*scales), self.shape, self.dtype)
+        return codes, self.format.scales(*scales)
 
 
 Weight = Tensor | NF4Weight
@@ -106,3 +128,8 @@ Weight = Tensor | NF4Weight
 def dense(weight: Weight) -> Tensor:
     """A weight's values. Let go of them after one use: a quantised weight's are a temporary."""
     return weight.dequantize() if isinstance(weight, NF4Weight) else weight
+
+
+def stretches(weight: Weight) -> Iterator[tuple[int, Tensor]]:
+    """The same for some of a stack's matrices at a time, each stretch with the number of its first."""
+    return weight.stretches() if isinstance(weight, NF4Weight) else iter([(0, weight)])

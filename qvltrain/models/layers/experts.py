@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from qvltrain.models.layers.linear import Adaptable, RecomputeInput, parameter
 from qvltrain.models.layers.sublayer import Backward, Context, Sublayer, dropped_copies
 from qvltrain.models.shapes import MixtureShape
-from qvltrain_kernels.grouped import Groups, grouped_linear, is_fused
+from qvltrain_kernels.grouped import grouped_linear, is_fused
+from qvltrain_kernels.groups import Groups, top_experts
 from qvltrain_kernels.linear import Projection, project
 from qvltrain_kernels.swiglu import swiglu
 
@@ -31,16 +32,25 @@ class ExpertLinear(Adaptable):
     def __init__(self, experts: int, inputs: int, outputs: int) -> None:
         super().__init__(experts, outputs, inputs)
 
-    def forward(self, rows: Tensor, ends: Tensor, recompute_input: RecomputeInput) -> Tensor:
-        y = grouped_linear(rows, ends, self.weight, recompute_input)
+    @property
+    def drops_out(self) -> bool:
+        return self.training and self.lora_scale != 0 and self.lora_dropout > 0
+
+    def projection(self) -> Projection:
+        if not self.lora_scale:
+            return Projection(self.weight)
+        return Projection(self.weight, None, self.lora_A, self.lora_B, self.lora_scale)
+
+    def forward(self, rows: Tensor, groups: Groups, recompute_input: RecomputeInput) -> Tensor:
+        y = grouped_linear(rows, groups, self.weight, recompute_input)
         if not self.lora_scale:
             return y
         assert self.lora_A is not None
         assert self.lora_B is not None
-        if self.training and self.lora_dropout:
+        if self.drops_out:
             rows, recompute_input = F.dropout(rows, self.lora_dropout), None
-        low_rank = grouped_linear(rows, ends, self.lora_A, recompute_input)
-        return y.add(grouped_linear(low_rank, ends, self.lora_B), alpha=self.lora_scale)
+        low_rank = grouped_linear(rows, groups, self.lora_A, recompute_input)
+        return y.add(grouped_linear(low_rank, groups, self.lora_B), alpha=self.lora_scale)
 
 
 class Experts(nn.Module):
@@ -60,29 +70,35 @@ class Experts(nn.Module):
     def forward(self, x: Tensor, picks: Tensor, weights: Tensor, recompute_input: RecomputeInput) -> Tensor:
         """The sum over each token's `picks` of the expert's output times its weight."""
         groups = Groups.of(picks, self.count)
-        rows, weights = groups.spread(x), weights.reshape(-1, 1).index_select(0, groups.order)
         if self.group is not None:
-            return groups.collect(self._run_on_owners(self.group, rows, weights, groups.sizes()))
+            return self._run_on_owners(self.group, x, groups, weights)
+        return self._run(x, groups, weights, recompute_input)
+
+    def _run(self, x: Tensor, groups: Groups, weights: Tensor, recompute_input: RecomputeInput) -> Tensor:
+        gate_up, down = self.gate_up_proj, self.down_proj
+        # Dropout draws a mask for each pick, so it needs the copies of the tokens that the fused node never makes.
+        if is_fused(x.device, x.dtype) and not (gate_up.drops_out or down.drops_out):
+            from qvltrain_kernels.mixture import run_experts
+
+            return run_experts(x, groups, weights, gate_up.projection(), down.projection(), recompute_input)
         again = None if recompute_input is None else lambda: groups.spread(recompute_input())
-        return groups.collect(self._run(rows, weights, groups.ends, again))
-
-    def _run(self, rows: Tensor, weights: Tensor, ends: Tensor, recompute_input: RecomputeInput) -> Tensor:
-        activated = swiglu(*self.gate_up_proj(rows, ends, recompute_input).chunk(2, dim=1))
+        activated = swiglu(*gate_up(groups.spread(x), groups, again).chunk(2, dim=1))
         # Weighted before the last matmul, where the rows are narrow, and so that its output need not be kept.
+        weights = weights.reshape(-1, 1).index_select(0, groups.order)
         again = None if recompute_input is None else lambda: activated * weights
-        return self.down_proj(activated * weights, ends, again)
+        return groups.collect(down(activated * weights, groups, again))
 
-    def _run_on_owners(self, group: ExpertGroup, rows: Tensor, weights: Tensor, sizes: Tensor) -> Tensor:
-        sent = sizes.view(group.size, -1)
+    def _run_on_owners(self, group: ExpertGroup, x: Tensor, groups: Groups, weights: Tensor) -> Tensor:
+        sent = groups.sizes().view(group.size, -1)
         received = group.trade_counts(sent)
         send, receive = torch.stack([sent, received]).sum(2).tolist()
-        # The rows arrive rank by rank, and each rank's are sorted by expert.
-        own = torch.arange(sent.shape[1], device=rows.device).repeat(group.size)
-        arrivals = Groups.of(
-            own.repeat_interleave(received.flatten(), output_size=sum(receive))[:, None], sent.shape[1]
-        )
-        rows, weights = (arrivals.spread(group.exchange(one, send, receive)) for one in (rows, weights))
-        return group.exchange(arrivals.collect(self._run(rows, weights, arrivals.ends, None)), receive, send)
+        rows = group.exchange(groups.spread(x), send, receive)
+        weights = group.exchange(weights.reshape(-1, 1).index_select(0, groups.order), send, receive)
+        # The rows arrive rank by rank, and each rank's are sorted by expert. Here each is a token with one pick.
+        own = torch.arange(sent.shape[1], device=x.device).repeat(group.size)
+        picks = own.repeat_interleave(received.flatten(), output_size=sum(receive))[:, None]
+        outputs = self._run(rows, Groups.of(picks, sent.shape[1]), weights, None)
+        return groups.collect(group.exchange(outputs, receive, send))
 
 
 class Choice(NamedTuple):
@@ -100,7 +116,7 @@ class Router(nn.Module):
     def forward(self, x: Tensor, context: Context) -> Choice:
         (logits,) = project(x, [Projection(self.weight)])
         probabilities = logits.softmax(1, dtype=torch.promote_types(x.dtype, torch.float32))
-        picks = probabilities.topk(self.shape.picks).indices
+        picks = top_experts(probabilities, self.shape.picks)
         if context.picks is not None:
             replayed = context.picks[context.tile, self.layer]
             picks = torch.where(replayed < 0, picks, replayed)
