@@ -38,6 +38,11 @@ class Tiling(NamedTuple):
     registers: int | None = None
     height: int = 128
     prefetch: bool = False
+    piece: int = 64
+    late: bool = False
+    no_licm: bool = False
+    copy_read: bool = False
+    warm: bool = False
 
 
 TILINGS = {
@@ -63,11 +68,12 @@ LowRank = tuple[Tensor, Tensor] | None
 
 @triton.jit
 def _places(
-    first: int, end: int, column: int, WIDTH: tl.constexpr, STRIDE: tl.constexpr,
+    matrix: tl.tensor, first: int, end: int, column: int, WIDTH: tl.constexpr, STRIDE: tl.constexpr,
     HEIGHT: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    row, columns = first + tl.arange(0, HEIGHT)[:, None], column + tl.arange(0, COLUMNS)[None, :]
-    return row.to(tl.int64) * STRIDE + columns, (row < end) & (columns < WIDTH)
+    row, columns = tl.arange(0, HEIGHT)[:, None], tl.arange(0, COLUMNS)[None, :]
+    corner = matrix + tl.cast(first, tl.int64) * STRIDE + column
+    return corner + (row * STRIDE + columns), (row < end - first) & (columns < WIDTH - column)
 
 
 @triton.jit
@@ -77,8 +83,8 @@ def _read(
 ) -> tl.tensor:  # fmt: skip
     """With zeros from row `end` on."""
     if isinstance(source, tl.tensor):
-        places, inside = _places(first, end, column, WIDTH, STRIDE, HEIGHT, COLUMNS)
-        values = tl.load(source + places, inside, other=0.0)
+        places, inside = _places(source, first, end, column, WIDTH, STRIDE, HEIGHT, COLUMNS)
+        values = tl.load(places, inside, other=0.0)
     else:
         values = load_ragged(source, first, end - first, [0, column])
     return values
@@ -89,8 +95,8 @@ def _write(
     target: tl.core.base_value, first: int, end: int, column: int, values: tl.tensor, WIDTH: tl.constexpr, STRIDE: tl.constexpr
 ) -> None:
     if isinstance(target, tl.tensor):
-        places, inside = _places(first, end, column, WIDTH, STRIDE, values.shape[0], values.shape[1])
-        tl.store(target + places, values, inside)
+        places, inside = _places(target, first, end, column, WIDTH, STRIDE, values.shape[0], values.shape[1])
+        tl.store(places, values, inside)
     else:
         store_ragged(target, first, end - first, [0, column], values.to(target.dtype))
 
@@ -114,8 +120,14 @@ def _matrix_tile(
 
 
 @triton.jit
-def _halves(tile: tl.tensor) -> tl.tuple:
-    return tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()
+def _pieces(tile: tl.tensor, COLUMNS: tl.constexpr) -> tl.tuple:
+    """From left to right. A piece at a time needs fewer registers, and less shared memory on its way out."""
+    if tile.shape[1] <= COLUMNS:
+        pieces = (tile,)
+    else:
+        left, right = tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()
+        pieces = _pieces(left, COLUMNS) + _pieces(right, COLUMNS)
+    return pieces
 
 
 @triton.jit
@@ -136,6 +148,12 @@ def _swiglu_backward(
 
 
 @triton.jit
+def _prefetch(pointers: tl.tensor) -> None:
+    """Into the L2 cache."""
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
 def _sigmoid(x: tl.tensor) -> tl.tensor:
     return tl.fdiv(1.0, 1 + tl.exp2(x * -1.4426950408889634))
 
@@ -147,20 +165,26 @@ def _matmul(
     order: tl.tensor, tiles: tl.tensor, first_tiles: tl.tensor, first_expert: int, end_expert: int, alpha: float,
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, RANK: tl.constexpr, PICKS: tl.constexpr, TRANSPOSED: tl.constexpr,
     KIND: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, RANK_STEP: tl.constexpr, FLATTEN: tl.constexpr,
+    PIECE: tl.constexpr, LATE: tl.constexpr, NO_LICM: tl.constexpr, WARM: tl.constexpr,
 ) -> None:  # fmt: skip
     """`weight` starts at `first_expert`. With PICKS, `rows` are the tokens'."""
     PAIRED: tl.constexpr = KIND == "swiglu"
     SPAN: tl.constexpr = COLUMNS // 2 if PAIRED else COLUMNS
     ACROSS: tl.constexpr = (OUTPUTS + SPAN - 1) // SPAN
     start, stop = tl.load(first_tiles + first_expert) * ACROSS, tl.load(first_tiles + end_expert) * ACROSS
-    for number in tl.range(start + tl.program_id(0), stop, tl.num_programs(0), flatten=FLATTEN):
+    for number in tl.range(start + tl.program_id(0), stop, tl.num_programs(0), flatten=FLATTEN, disable_licm=NO_LICM):
         tile, column = tiles + 3 * (number // ACROSS), number % ACROSS * SPAN
         expert, first, end = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
         held = expert - first_expert
         # Rows past the end are computed from any values, and never written.
         row = tl.minimum(first + tl.arange(0, ROWS), end - 1)
         source = (tl.load(order + row) // PICKS if PICKS else row).to(tl.int64)
-        if RANK:
+        if WARM:
+            lines = tl.minimum(column + 64 * tl.arange(0, COLUMNS // 64), OUTPUTS - 1)
+            lines = row.to(tl.int64)[:, None] * (2 * OUTPUTS) + lines[None, :]
+            _prefetch(gates + lines)
+            _prefetch(ups + lines)
+        if RANK and not LATE:
             narrow = _read(low_rank, first, end, 0, RANK, RANK, ROWS, RANK_STEP)
             own = adapter + expert * (RANK * OUTPUTS * (1 + PAIRED))
             widening = _matrix_tile(own, 0, column, RANK, OUTPUTS, TRANSPOSED, PAIRED, RANK_STEP, COLUMNS)
@@ -183,29 +207,34 @@ def _matmul(
             else:
                 right = weight.load([held, at, column]).reshape(STEP, COLUMNS)
             total = tl.dot(left, right, total)
+        if RANK and LATE:
+            narrow = _read(low_rank, first, end, 0, RANK, RANK, ROWS, RANK_STEP)
+            own = adapter + expert * (RANK * OUTPUTS * (1 + PAIRED))
+            widening = _matrix_tile(own, 0, column, RANK, OUTPUTS, TRANSPOSED, PAIRED, RANK_STEP, COLUMNS)
         if RANK:
             total = tl.dot(narrow, widening, total)
 
         if KIND == "narrow":
-            _write(output, first, end, column, total * alpha, OUTPUTS, OUTPUTS)
-        elif KIND == "plain":
-            halves = _halves(total)
-            _write(output, first, end, column, halves[0], OUTPUTS, OUTPUTS)
-            _write(output, first, end, column + COLUMNS // 2, halves[1], OUTPUTS, OUTPUTS)
-        else:
+            total *= alpha
+        if scales is not None:
             pick = tl.load(order + row)
-            scale = tl.load(scales + pick).to(tl.float32)[:, None]
-            if PAIRED:
-                gate, up = _halves(total)
+            scale, share = tl.load(scales + pick).to(tl.float32)[:, None], tl.zeros([ROWS], tl.float32)
+        pieces = _pieces(total, PIECE)
+        for part in tl.static_range(SPAN // PIECE):
+            piece, place = pieces[part], column + part * PIECE
+            if KIND == "swiglu":
+                up = pieces[part + SPAN // PIECE]
                 if gates is not None:
-                    _write(gates, first, end, column, gate, OUTPUTS, 2 * OUTPUTS)
-                    _write(ups, first, end, column, up, OUTPUTS, 2 * OUTPUTS)
-                _write(output, first, end, column, gate * _sigmoid(gate) * up * scale, OUTPUTS, OUTPUTS)
+                    _write(gates, first, end, place, piece, OUTPUTS, 2 * OUTPUTS)
+                    _write(ups, first, end, place, up, OUTPUTS, 2 * OUTPUTS)
+                _write(output, first, end, place, piece * _sigmoid(piece) * up * scale, OUTPUTS, OUTPUTS)
+            elif KIND == "swiglu backward":
+                tensors = gates, ups, grad_gates, grad_ups, output
+                share += _swiglu_backward(piece, scale, tensors, first, end, place, OUTPUTS)
             else:
-                halves, tensors = _halves(total), (gates, ups, grad_gates, grad_ups, output)
-                share = _swiglu_backward(halves[0], scale, tensors, first, end, column, OUTPUTS)
-                share += _swiglu_backward(halves[1], scale, tensors, first, end, column + COLUMNS // 2, OUTPUTS)
-                tl.store(grad_scales + pick * ACROSS + number % ACROSS, share, first + tl.arange(0, ROWS) < end)
+                _write(output, first, end, place, piece, OUTPUTS, OUTPUTS)
+        if grad_scales is not None:
+            tl.store(grad_scales + pick * ACROSS + number % ACROSS, share, first + tl.arange(0, ROWS) < end)
 
 
 @triton.jit(do_not_specialize=["keep"])
@@ -218,7 +247,7 @@ def _gradient(
     ACROSS: tl.constexpr = (RIGHT + COLUMNS - 1) // COLUMNS
     expert, top, column = tl.program_id(1), tl.program_id(0) // ACROSS * HEIGHT, tl.program_id(0) % ACROSS * COLUMNS
     start, end = tl.load(ends + expert - 1, expert > 0, other=0), tl.load(ends + expert)
-    down, across = top + tl.arange(0, HEIGHT), column + tl.arange(0, COLUMNS)
+    down = top + tl.arange(0, HEIGHT)
     total = tl.zeros([HEIGHT, COLUMNS], tl.float32)
     if PICKS and PREFETCH:
         pick = tl.load(order + start + tl.arange(0, STEP), start + tl.arange(0, STEP) < end, other=0)
@@ -237,12 +266,9 @@ def _gradient(
             left = _read(lefts, first, end, top, LEFT, LEFT, STEP, HEIGHT)
         total = tl.dot(left.T, _read(rights, first, end, column, RIGHT, RIGHT, STEP, COLUMNS), total)
     gradient += expert.to(tl.int64) * (LEFT * RIGHT)
-    if COLUMNS > 128:
-        halves = _halves(total)
-        _add(gradient, halves[0], top, column, keep, LEFT, RIGHT, TRANSPOSED, ADDS)
-        _add(gradient, halves[1], top, column + COLUMNS // 2, keep, LEFT, RIGHT, TRANSPOSED, ADDS)
-    else:
-        _add(gradient, total, top, column, keep, LEFT, RIGHT, TRANSPOSED, ADDS)
+    pieces = _pieces(total, 128)
+    for part in tl.static_range(len(pieces)):
+        _add(gradient, pieces[part], top, column + 128 * part, keep, LEFT, RIGHT, TRANSPOSED, ADDS)
 
 
 @triton.jit
@@ -341,8 +367,9 @@ def _launch(
     outputs = weight.shape[1 if transposed else 2] // (1 + paired)
     columns = min(tiling.columns, max(16, power_of_two(outputs))) if kind == "narrow" else tiling.columns
     written = [output, *_gate_and_up(factors), *_gate_and_up(grad_factors)]
-    if tiling.copy_out:
-        written = [None if one is None else _ragged(one, TILE_ROWS, columns // 2) for one in written]
+    piece = min(tiling.piece, columns // (1 + paired))
+    copied = [tiling.copy_out, *[tiling.copy_out if paired else tiling.copy_read] * 2, *[tiling.copy_out] * 2]
+    written = [_ragged(one, TILE_ROWS, piece) if copy and one is not None else one for one, copy in zip(written, copied)]
     source = rows.values if rows.of_tokens or not tiling.copy_in else _tiled(rows.values, TILE_ROWS, tiling.step)
     narrow, adapter = low_rank or (None, None)
     rank = 0 if narrow is None else narrow.shape[1]
@@ -354,6 +381,7 @@ def _launch(
             groups.order, groups.tiles, groups.first_tiles, first, first + len(matrices), alpha,
             inputs, outputs, rank, groups.places.shape[1] * rows.of_tokens, transposed,
             kind, columns, tiling.step, max(16, power_of_two(rank)), tiling.flatten,
+            piece, tiling.late or tiling.flatten, tiling.no_licm, tiling.warm,
             num_warps=tiling.warps, num_stages=tiling.stages, maxnreg=tiling.registers,
         )  # fmt: skip
         del held, matrices
