@@ -92,7 +92,13 @@ def _read(
 
 @triton.jit
 def _write(
-    target: tl.core.base_value, first: int, end: int, column: int, values: tl.tensor, WIDTH: tl.constexpr, STRIDE: tl.constexpr
+    target: tl.core.base_value,
+    first: int,
+    end: int,
+    column: int,
+    values: tl.tensor,
+    WIDTH: tl.constexpr,
+    STRIDE: tl.constexpr,
 ) -> None:
     if isinstance(target, tl.tensor):
         places, inside = _places(target, first, end, column, WIDTH, STRIDE, values.shape[0], values.shape[1])
@@ -116,7 +122,9 @@ def _matrix_tile(
         inside &= outputs < OUTPUTS
     if PAIRED:
         outputs += columns // (COLUMNS // 2) * OUTPUTS
-    return tl.load(matrix + (outputs * INPUTS + inputs if TRANSPOSED else inputs * OUTPUTS + outputs), inside, other=0.0)
+    return tl.load(
+        matrix + (outputs * INPUTS + inputs if TRANSPOSED else inputs * OUTPUTS + outputs), inside, other=0.0
+    )
 
 
 @triton.jit
@@ -336,7 +344,9 @@ def swiglu_matmul_backward(
     width, grad_factors = weight.shape[2], torch.empty_like(factors)
     activations = factors.new_empty(len(factors), width) if activates else None
     shares = factors.new_empty(*scales.shape, -(-width // TILINGS["swiglu backward"].columns), dtype=torch.float32)
-    _launch("swiglu backward", grad, groups, weight, False, low_rank, activations, factors, grad_factors, scales, shares)
+    _launch(
+        "swiglu backward", grad, groups, weight, False, low_rank, activations, factors, grad_factors, scales, shares
+    )
     return grad_factors, shares.sum(2).to(scales.dtype), activations
 
 
@@ -369,7 +379,9 @@ def _launch(
     written = [output, *_gate_and_up(factors), *_gate_and_up(grad_factors)]
     piece = min(tiling.piece, columns // (1 + paired))
     copied = [tiling.copy_out, *[tiling.copy_out if paired else tiling.copy_read] * 2, *[tiling.copy_out] * 2]
-    written = [_ragged(one, TILE_ROWS, piece) if copy and one is not None else one for one, copy in zip(written, copied)]
+    written = [
+        _ragged(one, TILE_ROWS, piece) if copy and one is not None else one for one, copy in zip(written, copied)
+    ]
     source = rows.values if rows.of_tokens or not tiling.copy_in else _tiled(rows.values, TILE_ROWS, tiling.step)
     narrow, adapter = low_rank or (None, None)
     rank = 0 if narrow is None else narrow.shape[1]

@@ -59,6 +59,7 @@ class _Experts(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weights, factors, first, second, *fields = ctx.saved_tensors
+        ctx.maybe_clear_saved_tensors()  # So that `factors` is freed before the widest rows are made.
         (gate_up, down), groups, grads = ctx.projections, Groups(*fields), Rows(grad.contiguous(), of_tokens=True)
         needs_x, _, needs_w1, needs_a1, needs_b1, needs_w2, needs_a2, needs_b2 = ctx.needs_input_grad[4:]
 

@@ -1,7 +1,7 @@
 """Frozen weights in bitsandbytes' 4-bit NormalFloat format. That package's kernels quantise and dequantise them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -61,17 +61,27 @@ class NF4Format:
 
     def pack(self, *parts: Tensor) -> Tensor:
         packed = torch.zeros(self.nbytes, dtype=torch.uint8, device=parts[0].device)
-        for room, part in zip(self.parts(packed), parts, strict=True):
-            room.copy_(part.reshape(-1).view(torch.uint8))
+        _copy_bytes(self.parts(packed), parts)
         return packed
 
-    def quantize(self, weight: Tensor) -> Tensor:
-        from bitsandbytes.functional import quantize_4bit
+    def quantize(self, weight: Tensor, device: torch.device | None = None) -> Tensor:
+        """As bitsandbytes does, but only a stretch at a time goes to `device`."""
+        from bitsandbytes.functional import quantize_4bit, quantize_blockwise
 
-        double = self.scale_group is not None
-        codes, state = quantize_4bit(weight, blocksize=self.block, compress_statistics=double, quant_type="nf4")
-        nested = (state.state2.absmax, state.state2.code, state.offset) if double else ()
-        return self.pack(codes, state.absmax, *nested)
+        packed = torch.zeros(self.nbytes, dtype=torch.uint8, device=device or weight.device)
+        codes, *rooms = self.parts(packed)
+        pieces = []
+        for stretch in weight.reshape(self.shape).split(self.stretch):
+            own, state = quantize_4bit(stretch.to(packed.device), blocksize=self.block, quant_type="nf4")
+            codes[: own.numel()], codes = own.flatten(), codes[own.numel() :]
+            pieces.append(state.absmax)
+        parts = [scales := torch.cat(pieces)]
+        if self.scale_group is not None:
+            offset = scales.mean()
+            stored, nested = quantize_blockwise(scales - offset, blocksize=self.scale_group)
+            parts = [stored, nested.absmax, nested.code, offset]
+        _copy_bytes(rooms, parts)
+        return packed
 
     def scales(self, stored: Tensor, *nested: Tensor) -> Tensor:
         """From the parts that follow the codes. The offset stays on the device, so nothing waits for the host."""
@@ -84,6 +94,11 @@ class NF4Format:
     def decode(self, codes: Tensor, scales: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Of the whole weight, or of some of its blocks."""
         return torch.ops.bitsandbytes.dequantize_4bit.default(codes, scales, self.block, "nf4", shape, dtype)
+
+
+def _copy_bytes(rooms: Sequence[Tensor], parts: Sequence[Tensor]) -> None:
+    for room, part in zip(rooms, parts, strict=True):
+        room.copy_(part.reshape(-1).view(torch.uint8))
 
 
 class NF4Weight(nn.Module):

@@ -47,9 +47,7 @@ def _sort(
 
 
 @triton.jit
-def _cut(
-    ends: tl.tensor, tiles: tl.tensor, first_tiles: tl.tensor, ROWS: tl.constexpr, EXPERTS: tl.constexpr
-) -> None:
+def _cut(ends: tl.tensor, tiles: tl.tensor, first_tiles: tl.tensor, ROWS: tl.constexpr, EXPERTS: tl.constexpr) -> None:
     expert, other = tl.program_id(0), tl.arange(0, EXPERTS)
     starts = tl.load(ends + other - 1, (other > 0) & (other < expert), other=0)
     tile = tl.sum(tl.cdiv(tl.load(ends + other, other < expert, other=0) - starts, ROWS))

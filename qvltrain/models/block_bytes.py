@@ -45,6 +45,7 @@ class Working:
         first_half, size = 2 * hidden + _kept(mixer, backward), backward.element_size
         at_mixer, around_mlp = first_half + mixer.temporary(), first_half + hidden
         in_mlp = hidden + _kept(mlp, backward._replace(recomputes_inputs=True)) + mlp.temporary()
+        in_mlp += mlp.extra_temporary(backward)
         by_token = size * at_mixer, size * around_mlp, size * in_mlp, size * hidden
         sharing = size * first_half, size * (_mixed(mixer) + mixer.temporary())
         return cls(*by_token, tile_tokens(mlp), mixer.workspace(backward=True), sharing)

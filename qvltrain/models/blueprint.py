@@ -17,7 +17,7 @@ from qvltrain.models.peft_experts import is_of_experts
 from qvltrain.models.peft_files import PEFT_WEIGHTS, TABLES, StoredAdapter
 from qvltrain.models.quantized_files import StoredNF4, require_bitsandbytes
 from qvltrain.models.selection import Selection, owner_of
-from qvltrain.models.source import ReadWeight, Source, fill
+from qvltrain.models.source import EMBEDDING, ReadWeight, Source, fill
 from qvltrain.models.stored_experts import Readable
 from qvltrain.models.vocabulary import VocabularyChange
 from qvltrain_kernels.nf4 import MOST_ELEMENTS, NF4Format, NF4Weight
@@ -190,12 +190,16 @@ class Blueprint:
             packed = stored.packed()
         else:
             # Whole, even for a shard: the scales' offset is a mean over the weight.
-            packed = self.quantized[name].quantize(self.source.whole(name).to(device))
+            packed = self.quantized[name].quantize(self.source.whole(name), device)
         target.detach().copy_(packed[start : start + len(target)])
 
     def dequantization_bytes(self, element_size: int) -> int:
         """One weight is dequantised at a time."""
         return max((format.temporary_bytes(element_size) for format in self.quantized.values()), default=0)
+
+    def host_weights(self) -> list[str]:
+        """Beside NF4, an embedding that is only looked up in need not take a GPU's memory: a pass reads few rows."""
+        return [EMBEDDING] * (bool(self.quantized) and not (self.skeleton.lm_head is None or EMBEDDING in self.trained))
 
     def counts(self, trained_only: bool = False) -> Counter[str]:
         """Parameter elements by part."""

@@ -72,8 +72,9 @@ class Footprint:
     """Counts what the fused GPU path keeps for backward, and its largest temporaries."""
 
     def __init__(
-        self, blueprint: Blueprint, element_size: int, uses_logits: bool = True, sequence_size: int = 1
-    ) -> None:
+        self, blueprint: Blueprint, element_size: int, uses_logits: bool = True, sequence_size: int = 1,
+        expert_parallel: bool = False,
+    ) -> None:  # fmt: skip
         model, trained, adapter = blueprint.skeleton, blueprint.counts(trained_only=True), blueprint.adapter
         self.text, self.element_size, self.uses_logits = model.architecture.text, element_size, uses_logits
         self.forward = ForwardBytes(model, element_size)
@@ -90,7 +91,7 @@ class Footprint:
                 own = any(id(value) in trains for value in block.parameters())
                 reached |= own
                 backward = Backward(own, adapter is not None, dropout and own, False, sequence_parallel, element_size)
-                backwards.append(backward if reached else None)
+                backwards.append(backward._replace(expert_parallel=expert_parallel) if reached else None)
             return _Stack(blocks, hidden, backwards)
 
         features_train = trained["vision"] + trained["aligner"] > 0

@@ -97,8 +97,10 @@ def _under_its_keys(teacher: Teacher) -> Iterator[None]:
 class StudentFootprint(Footprint):
     """The teacher's pass comes first, and leaves its targets' hidden states. The head holds both models' logits."""
 
-    def __init__(self, student: Blueprint, teacher: Blueprint, element_size: int, sequence_size: int) -> None:
-        super().__init__(student, element_size, True, sequence_size)
+    def __init__(
+        self, student: Blueprint, teacher: Blueprint, element_size: int, sequence_size: int, expert_parallel: bool
+    ) -> None:
+        super().__init__(student, element_size, True, sequence_size, expert_parallel)
         self.teacher = ForwardBytes(teacher.skeleton, element_size)
         self.teacher_width = teacher.architecture.text.hidden
 

@@ -12,7 +12,7 @@ from qvltrain.config.tasks import Teacher
 from qvltrain.models.blueprint import Blueprint
 from qvltrain.models.footprint import Footprint
 from qvltrain.models.inputs import PassSize
-from qvltrain.models.layers.block import Recompute, blocks_of
+from qvltrain.models.layers.block import Recompute
 from qvltrain.models.teacher import StudentFootprint, teacher_blueprint
 
 # Of free device memory, for the estimate's error.
@@ -82,7 +82,8 @@ def state_memory(blueprint: Blueprint, optim: OptimConfig | None, element_size: 
     resident: float
     between_passes = 0
     if layout.strategy == "ddp":
-        resident, transient, host = working + optimizer - shared_master + 4 * trained, 0.0, 0.0
+        host: float = element_size * _units(blueprint, blueprint.host_weights()).total()
+        resident, transient = working - host + optimizer - shared_master + 4 * trained, 0.0
     elif layout.strategy == "fsdp":
         state, gradients = share * (element_size * (total - trained) + optimizer), share * 4 * trained
         # A unit arrives in one buffer and is copied out; its gradient leaves through a float32 buffer.
@@ -104,9 +105,14 @@ def state_memory(blueprint: Blueprint, optim: OptimConfig | None, element_size: 
         transient = whole_gradients + share * 4 * trained + 3 * element_size * bucket
     transient += blueprint.dequantization_bytes(element_size)
     if layout.expert > 1:
-        mlps = (block.parts()[3] for block in blocks_of(blueprint.skeleton.language))
-        transient += element_size * UNEVEN_TOKENS * max(mlp.temporary() for mlp in mlps)
+        text = blueprint.architecture.text
+        assert text.mixture is not None
+        transient += element_size * UNEVEN_TOKENS * text.mixture.picks * 3 * (text.hidden + text.mixture.width)
     return StateMemory(int(resident), int(transient), int(host), between_passes)
+
+
+def weight_bytes(blueprint: Blueprint, element_size: int) -> int:
+    return element_size * _units(blueprint, blueprint.shapes, element_size).total()
 
 
 def others_experts(blueprint: Blueprint, names: Iterable[str], layout: Layout) -> Counter[str]:
@@ -161,12 +167,11 @@ def with_teacher(
     )
 
 
-def run_footprint(config: Config, blueprint: Blueprint, element_size: int) -> Footprint:
+def run_footprint(config: Config, blueprint: Blueprint, element_size: int, expert: int = 1) -> Footprint:
+    split = config.parallel.sequence, expert > 1
     if (teacher := config.needs.teacher) is not None:
-        return StudentFootprint(
-            blueprint, teacher_blueprint(teacher, blueprint), element_size, config.parallel.sequence
-        )
-    return Footprint(blueprint, element_size, config.needs.head == "logits", config.parallel.sequence)
+        return StudentFootprint(blueprint, teacher_blueprint(teacher, blueprint), element_size, *split)
+    return Footprint(blueprint, element_size, config.needs.head == "logits", *split)
 
 
 def activation_budget(free_bytes: float) -> float:

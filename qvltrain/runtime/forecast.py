@@ -96,7 +96,7 @@ class _Forecaster:
             weights = state_memory(blueprint, None, element, self.layout)
             self.state = with_teacher(weights, config, blueprint, element, self.layout)
         self.budget = activation_budget(cluster.memory_bytes - CUDA_CONTEXT_BYTES - self.state.device)
-        self.footprint = run_footprint(config, blueprint, element)
+        self.footprint = run_footprint(config, blueprint, element, self.layout.expert)
         self.timer = StepTimer(config, blueprint, element, self.layout, cluster)
         self.width = Collator(None, sequence_size=self.sequence).slice_width
         self.shares = [self._shares(step, cluster.gpus // self.sequence) for step in job.steps]

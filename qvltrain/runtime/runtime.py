@@ -88,7 +88,7 @@ class Runtime:
 
     def budget_memory(self) -> None:
         """From now on, recompute as each pass demands. Call it once all lasting memory is allocated."""
-        footprint = run_footprint(self.config, self.blueprint, self.dtype.itemsize)
+        footprint = run_footprint(self.config, self.blueprint, self.dtype.itemsize, self.placement.layout.expert)
         setting = self.blueprint.config.recompute
         self.recompute = RecomputeChooser(setting, footprint, self.engine, self.placement.largest_pass)
 

@@ -16,7 +16,7 @@ from qvltrain.models.inputs import PassSize
 from qvltrain.models.layers.block import Recompute
 from qvltrain.models.layers.linear import Adaptable
 from qvltrain.models.teacher import teacher_blueprint
-from qvltrain.parallel.sizing import Layout, others_experts, state_memory, teacher_layout
+from qvltrain.parallel.sizing import Layout, others_experts, teacher_layout, weight_bytes
 
 # Useful FLOP/s over a whole pass, and a pass's fixed cost in seconds per block.
 PASS_FLOPS, BLOCK_SECONDS = 505e12, 4e-4
@@ -62,7 +62,7 @@ class _TeacherCost:
     def __init__(self, blueprint: Blueprint, element: int, layout: Layout) -> None:
         self.flop_counter, self.blocks = FlopCounter(blueprint), len(blueprint.skeleton.blocks())
         self.unpacking = UNPACK_SECONDS * sum(math.prod(blueprint.shapes[name]) for name in blueprint.quantized)
-        weights = state_memory(blueprint, None, element, Layout("ddp", 1, 1)).resident
+        weights = weight_bytes(blueprint, element)
         self.gathered = weights * (1 - 1 / layout.shard_devices)
         self.from_host = weights / layout.shard_devices * (layout.offload == "all")
 
@@ -78,7 +78,7 @@ class StepTimer:
         self.config, self.element, self.layout, self.cluster = config, element, layout, cluster
         self.flop_counter, self.sequence = FlopCounter(blueprint), config.parallel.sequence
         self.trained = blueprint.counts(trained_only=True).total()
-        self.weight_bytes = state_memory(blueprint, None, element, Layout("ddp", 1, 1)).resident
+        self.weight_bytes = weight_bytes(blueprint, element)
         self.text = blueprint.architecture.text
         self.others, self.others_trained = (
             others_experts(blueprint, names, layout).total() for names in (blueprint.shapes, blueprint.trained)

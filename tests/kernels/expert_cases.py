@@ -1,5 +1,7 @@
 """The experts against a float64 formula. test_grouped.py runs these plainly and in the interpreter, gpu/ on a GPU."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,7 +13,7 @@ from qvltrain_kernels import nf4
 from qvltrain_kernels.accumulate import restart_sum
 from qvltrain_kernels.dispatch import triton_runs_on
 from qvltrain_kernels.groups import Groups, top_experts
-from tests.kernels.cases import DEVICE, HALF, TOLERANCES
+from tests.kernels.cases import DEVICE, HALF, TOLERANCES, seeded  # noqa: F401  (a fixture)
 from tests.support import relative_error
 
 DTYPE = HALF if triton_runs_on(torch.device(DEVICE)) else torch.float32
@@ -20,13 +22,14 @@ SIZES = {"aligned": (150, 64, 24, 8), "odd": (9, 21, 13, 3)}
 EXPERTS, PICKS = 5, 2
 
 
-@pytest.fixture(autouse=True)
+@contextlib.contextmanager
 def dirty_memory():
     """New memory is full of NaN."""
-    torch.manual_seed(0)
     torch.use_deterministic_algorithms(True, warn_only=True)
-    yield
-    torch.use_deterministic_algorithms(False)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def random(*shape, scale=1.0):
@@ -53,7 +56,9 @@ def draw(tokens, hidden, experts=EXPERTS, picks=PICKS):
 
 def formula(layer, x, picks, weights):
     def matrix(linear, expert):
-        update = linear.lora_scale and linear.lora_scale * linear.lora_B[expert].double() @ linear.lora_A[expert].double()
+        update = (
+            linear.lora_scale and linear.lora_scale * linear.lora_B[expert].double() @ linear.lora_A[expert].double()
+        )
         return nf4.dense(linear.weight)[expert].double() + update
 
     x, total = x.double(), 0
@@ -69,6 +74,7 @@ def results(output, layer, x, weights, grad):
     return output, *torch.autograd.grad(output, leaves, grad.to(output.dtype), allow_unused=True)
 
 
+@dirty_memory()
 def assert_matches_formula(layer, x, picks, weights, recompute_input=None):
     grad = torch.randn_like(x)
     ours = results(layer(x, picks, weights, recompute_input), layer, x, weights, grad)
@@ -105,6 +111,7 @@ def test_nf4_in_stretches(monkeypatch):
     assert_matches_formula(layer, *draw(9, 64))
 
 
+@dirty_memory()
 def test_a_rank_that_gets_no_rows_has_zero_gradients():
     layer, (x, picks, weights) = build(64, 24, 0), draw(0, 64)
     output, _, _, *gradients = results(layer(x, picks, weights, None), layer, x, weights, x.detach())

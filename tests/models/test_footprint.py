@@ -72,3 +72,18 @@ def test_auto_takes_the_first_plan_that_fits(shallow, trained):
         budget = rng.uniform(0.9 * min(peaks), 1.1 * peaks[0])
         fitting = [plan for plan, peak in zip(footprint.ladder, peaks) if peak <= budget]
         assert footprint.choose("auto", size, budget) == (fitting or footprint.ladder[-1:])[0]
+
+
+@pytest.mark.parametrize(
+    ("trained", "level"),
+    [("lora", level) for level in (Recompute.NONE, Recompute.CHEAP, Recompute.FULL, Recompute.TILED, None)]
+    + [("all", Recompute.NONE)],
+)
+def test_the_estimate_of_a_mixture(tmp_path, monkeypatch, trained, level):
+    live_bytes.pretend_gpu(monkeypatch)
+    folder = describe(tmp_path, "30b", {"num_hidden_layers": 3}, {"depth": 4, "deepstack_visual_indexes": [0, 1, 2]})
+    blueprint, size = Blueprint(ModelConfig(str(folder), **TRAINED[trained])), PassSize(16384, 0)
+    footprint = Footprint(blueprint, 2)
+    plan = None if level is None else footprint.uniform(level)
+    estimate = footprint.forward_peak(size) if plan is None else footprint.peak(size, plan)
+    assert estimate == pytest.approx(live_bytes.peak_bytes(blueprint, size, size.tokens, plan), rel=0.05)

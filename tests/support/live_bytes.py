@@ -61,6 +61,8 @@ def pretend_gpu(monkeypatch):
     monkeypatch.setattr(cross_entropy, "CPU_CHUNK_BYTES", cross_entropy.GPU_CHUNK_BYTES)
     for module in ("cross_entropy", "linear"):
         monkeypatch.setattr(f"qvltrain_kernels.{module}.add_matmul_", lambda *_, **__: None)
+    for module in ("grouped", "groups"):
+        monkeypatch.setattr(f"qvltrain_kernels.{module}.triton_runs_on", lambda _: True)
     monkeypatch.setattr(host_stash, "PAGE_BYTES", 2**28)
 
 

@@ -113,8 +113,8 @@ class Router(nn.Module):
         super().__init__()
         self.weight, self.shape, self.layer = parameter(shape.experts, hidden), shape, layer
 
-    def forward(self, x: Tensor, context: Context) -> Choice:
-        (logits,) = project(x, [Projection(self.weight)])
+    def forward(self, x: Tensor, context: Context, recompute_input: RecomputeInput) -> Choice:
+        (logits,) = project(x, [Projection(self.weight)], recompute_input)
         probabilities = logits.softmax(1, dtype=torch.promote_types(x.dtype, torch.float32))
         picks = top_experts(probabilities, self.shape.picks)
         if context.picks is not None:
@@ -138,7 +138,7 @@ class Mixture(Sublayer):
         self.gate = Router(hidden, shape, layer)
 
     def forward(self, x: Tensor, context: Context, recompute_input: RecomputeInput) -> Tensor:
-        return self.experts(x, *self.gate(x, context), recompute_input)
+        return self.experts(x, *self.gate(x, context, recompute_input), recompute_input)
 
     @property
     def runs_in_tiles(self) -> bool:
@@ -153,15 +153,23 @@ class Mixture(Sublayer):
 
     def kept(self, backward: Backward) -> float:
         hidden, (experts, picks, width) = self.hidden, (self.shape.experts, self.shape.picks, self.shape.width)
-        # The router's input and probabilities; then gate, up and their product for each pick.
-        size = hidden + 4 * experts / backward.element_size + 3 * picks * width
+        adapters = (layer.lora_A for layer in (self.experts.gate_up_proj, self.experts.down_proj))
+        ranks = sum(matrix.shape[1] for matrix in adapters if matrix is not None)
+        # The router's probabilities; then gate, up and the adapters' narrow products for each pick.
+        size = 4 * experts / backward.element_size + picks * (2 * width + ranks)
         if backward.dropout:
-            return size + dropped_copies(picks * (hidden + width), backward)
-        return size + picks * (hidden + width) * (backward.trains and not backward.recomputes_inputs)
+            return size + hidden + picks * width + dropped_copies(picks * (hidden + width), backward)
+        # Rows that came from other ranks cannot be recomputed.
+        arrived = picks * hidden * backward.expert_parallel
+        return size + backward.trains * (hidden * (not backward.recomputes_inputs) + arrived)
 
     def temporary(self) -> int:
-        return 3 * self.shape.picks * (self.hidden + self.shape.width)
+        # The gradients of gate and up, and the activations. Then, in their place, each pick's gradient and the sum.
+        return max(3 * self.shape.picks * self.shape.width, (self.shape.picks + 1) * self.hidden)
+
+    def extra_temporary(self, backward: Backward) -> int:
+        # Both need copies of the tokens and of their gradients for each pick.
+        return 2 * self.shape.picks * self.hidden * (backward.dropout or backward.expert_parallel)
 
     def forward_only(self) -> int:
-        # The picks' rows and outputs; an adapter's outputs, and the sum of both.
-        return self.shape.picks * (4 * self.hidden + 2 * self.shape.width)
+        return self.shape.picks * (self.hidden + self.shape.width) + self.hidden

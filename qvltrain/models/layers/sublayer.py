@@ -89,6 +89,7 @@ class Backward(NamedTuple):
     recomputes_inputs: bool  # those of its linear layers
     sequence_parallel: bool
     element_size: int
+    expert_parallel: bool = False
 
 
 class Sublayer(nn.Module, ABC):
@@ -121,6 +122,10 @@ class Sublayer(nn.Module, ABC):
     @abstractmethod
     def temporary(self) -> int:
         """Beside what it keeps when it recomputes its inputs, while its backward pass runs."""
+
+    def extra_temporary(self, backward: Backward) -> int:
+        """What only some settings add to that."""
+        return 0
 
     @abstractmethod
     def forward_only(self) -> int:

@@ -24,6 +24,7 @@ from qvltrain.parallel.engines.engine import (
 )
 from qvltrain.parallel.engines.optimizer import MasterOptimizer
 from qvltrain_kernels.accumulate import add_term_, finish_sum, restart_sum
+from qvltrain_kernels.mapped import mapped_empty
 
 # In elements; matmuls want their operands aligned to 256 bytes.
 ALIGNMENT = 128
@@ -78,7 +79,9 @@ class ReplicatedEngine(TorchCompatible):
             self.optimizer = FlatOptimizer(parameter_groups(self.model, optim), optim, self.device, self.dtype)
         flat = self.optimizer
         # Frozen weights share a buffer too: those that adjoin can be multiplied as one.
-        frozen = [value for value in self.model.parameters() if flat is None or not value.requires_grad]
+        on_host = blueprint.host_weights()
+        on_device = (value for name, value in self.model.named_parameters() if name not in on_host)
+        frozen = [value for value in on_device if flat is None or not value.requires_grad]
         sizes = [_aligned(value.numel()) for value in frozen if value.is_floating_point()]
         rooms = iter(torch.empty(sum(sizes), device=self.device, dtype=self.dtype).split(sizes))
         for name, value in self.model.named_parameters():
@@ -88,6 +91,9 @@ class ReplicatedEngine(TorchCompatible):
                 materialise(value, flat.working[place].copy_(flat.buffers[WEIGHT][place]))
                 value.main_grad = flat.grads[place].view(value.shape)  # type: ignore[attr-defined]
                 value.register_post_accumulate_grad_hook(_move_to_main_grad)
+            elif name in on_host:
+                materialise(value, mapped_empty(value.numel(), self.dtype, self.device))
+                fill(value, read, name)
             else:
                 value.requires_grad_(False)
                 room = next(rooms) if value.is_floating_point() else torch.empty_like(value, device=self.device)
