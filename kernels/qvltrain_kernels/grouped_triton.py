@@ -54,6 +54,9 @@ TILINGS = {
     "narrow gradient": Tiling(NARROW, 64, 4, 4, copy_in=False, prefetch=True),
 }
 
+# For the other cards, which may have as little as 99 KiB of shared memory.
+SMALL_TILING = Tiling(128, 32, 4, 3, 2, prefetch=True, no_licm=True, piece=32)
+
 
 class Rows(NamedTuple):
     """A matrix with a row for each pick, in the experts' order; or for each token, from which a kernel gathers."""
@@ -343,7 +346,7 @@ def swiglu_matmul_backward(
     """
     width, grad_factors = weight.shape[2], torch.empty_like(factors)
     activations = factors.new_empty(len(factors), width) if activates else None
-    shares = factors.new_empty(*scales.shape, -(-width // TILINGS["swiglu backward"].columns), dtype=torch.float32)
+    shares = factors.new_empty(*scales.shape, -(-width // _tiling("swiglu backward", factors).columns), dtype=torch.float32)
     _launch(
         "swiglu backward", grad, groups, weight, False, low_rank, activations, factors, grad_factors, scales, shares
     )
@@ -354,7 +357,7 @@ def weight_gradient(weight: Tensor, groups: Groups, left: Rows, right: Tensor, t
     """Each expert's left' right, or that transposed. With a `main_grad` it is added there, and autograd gets None."""
     main_grad, heights, widths = getattr(weight, "main_grad", None), left.values.shape[1], right.shape[1]
     gradient = right.new_empty(weight.shape) if main_grad is None else main_grad
-    tiling = TILINGS["narrow gradient" if widths <= NARROW else "gradient"]
+    tiling = _tiling("narrow gradient" if widths <= NARROW else "gradient", right)
     columns = min(tiling.columns, max(16, power_of_two(widths)))
     lefts = left.values if left.of_tokens or not tiling.copy_in else _ragged(left.values, tiling.step, tiling.height)
     _gradient[-(-heights // tiling.height) * -(-widths // columns), len(groups.ends)](
@@ -373,7 +376,7 @@ def _launch(
 ) -> None:  # fmt: skip
     if not len(groups.order):
         return
-    tiling, paired, inputs = TILINGS[kind], kind == "swiglu", rows.values.shape[1]
+    tiling, paired, inputs = _tiling(kind, rows.values), kind == "swiglu", rows.values.shape[1]
     outputs = weight.shape[1 if transposed else 2] // (1 + paired)
     columns = min(tiling.columns, max(16, power_of_two(outputs))) if kind == "narrow" else tiling.columns
     written = [output, *_gate_and_up(factors), *_gate_and_up(grad_factors)]
@@ -397,6 +400,10 @@ def _launch(
             num_warps=tiling.warps, num_stages=tiling.stages, maxnreg=tiling.registers,
         )  # fmt: skip
         del held, matrices
+
+
+def _tiling(kind: str, operand: Tensor) -> Tiling:
+    return TILINGS[kind] if _is_hopper(operand.device) else SMALL_TILING
 
 
 def _gate_and_up(factors: Tensor | None) -> tuple[Tensor | None, ...]:
