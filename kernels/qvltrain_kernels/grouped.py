@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from qvltrain_kernels.dispatch import triton_runs_on
-from qvltrain_kernels.groups import Groups
+from qvltrain_kernels.groups import Groups, Rows
 from qvltrain_kernels.nf4 import Weight, stretches
 
 
@@ -45,7 +45,7 @@ class _GroupedLinear(torch.autograd.Function):
 
 def _matmul(rows: Tensor, groups: Groups, weight: Weight, transposed: bool) -> Tensor:
     if is_fused(rows.device, rows.dtype):
-        from qvltrain_kernels.grouped_triton import Rows, matmul
+        from qvltrain_kernels.grouped_triton import matmul
 
         return matmul(Rows(rows.contiguous()), groups, weight, transposed)
     matrices = (one.t() if transposed else one for _, stretch in stretches(weight) for one in stretch)
@@ -54,7 +54,7 @@ def _matmul(rows: Tensor, groups: Groups, weight: Weight, transposed: bool) -> T
 
 def _weight_gradient(weight: Tensor, groups: Groups, grad: Tensor, rows: Tensor) -> Tensor | None:
     if is_fused(rows.device, rows.dtype):
-        from qvltrain_kernels.grouped_triton import Rows, weight_gradient
+        from qvltrain_kernels.grouped_gradient_triton import weight_gradient
 
         return weight_gradient(weight, groups, Rows(grad.contiguous()), rows.contiguous(), transposed=False)
     sizes = groups.sizes().tolist()

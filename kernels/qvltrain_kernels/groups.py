@@ -18,9 +18,16 @@ def top_experts(probabilities: Tensor, count: int) -> Tensor:
     """Each token's likeliest, in falling order."""
     if probabilities.dtype != torch.float32 or not triton_runs_on(probabilities.device):
         return probabilities.topk(count).indices
-    from qvltrain_kernels import routing_triton
+    from qvltrain_kernels import groups_triton
 
-    return routing_triton.top(probabilities.contiguous(), count)
+    return groups_triton.top(probabilities.contiguous(), count)
+
+
+class Rows(NamedTuple):
+    """A matrix with a row for each pick, in the experts' order; or for each token, from which a kernel gathers."""
+
+    values: Tensor
+    of_tokens: bool = False
 
 
 class Groups(NamedTuple):
@@ -37,9 +44,9 @@ class Groups(NamedTuple):
     def of(cls, picks: Tensor, experts: int) -> "Groups":
         """From each token's experts, [tokens, k]."""
         if triton_runs_on(picks.device):
-            from qvltrain_kernels import routing_triton
+            from qvltrain_kernels import groups_triton
 
-            return cls(*routing_triton.sort(picks.contiguous(), experts, TILE_ROWS))
+            return cls(*groups_triton.sort(picks.contiguous(), experts, TILE_ROWS))
         ordered, order = picks.flatten().sort(stable=True)
         places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
         ends = torch.searchsorted(ordered, torch.arange(experts, device=order.device), right=True, out_int32=True)
@@ -67,9 +74,9 @@ class _Move(torch.autograd.Function):
         if spreading:
             return x.index_select(0, groups.order // groups.places.shape[1])
         if x.element_size() == 2 and triton_runs_on(x.device):
-            from qvltrain_kernels import grouped_triton
+            from qvltrain_kernels import groups_triton
 
-            return grouped_triton.collect(x.contiguous(), groups, x.new_empty(len(groups.places), x.shape[1]))
+            return groups_triton.collect(x.contiguous(), groups.places, x.new_empty(len(groups.places), x.shape[1]))
         return x.index_select(0, groups.places.flatten()).unflatten(0, groups.places.shape).sum(1)
 
     @staticmethod

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qvltrain_kernels import grouped_triton as kernels
-from qvltrain_kernels.grouped_triton import LowRank, Rows
-from qvltrain_kernels.groups import Groups
+from qvltrain_kernels.grouped_gradient_triton import weight_gradient
+from qvltrain_kernels.grouped_triton import LowRank, matmul, swiglu_matmul, swiglu_matmul_backward
+from qvltrain_kernels.groups import Groups, Rows
+from qvltrain_kernels.groups_triton import collect
 from qvltrain_kernels.linear import Projection
 
 
@@ -26,14 +27,14 @@ def run_experts(
     with torch.set_grad_enabled(False):
         tokens = Rows(x, of_tokens=True)
         first = _low_rank(tokens, groups, gate_up)
-        activations, factors = kernels.swiglu_matmul(tokens, groups, gate_up.weight, first, weights, keeps)
+        activations, factors = swiglu_matmul(tokens, groups, gate_up.weight, first, weights, keeps)
         second = _low_rank(Rows(activations), groups, down)
     kept = factors, first and first[0], second and second[0], *groups
     # As in `linear.py`, the last matmul comes after the node has saved its inputs, where a replay stops.
     output = _Experts.apply(kept, gate_up, down, recompute_input, *inputs)
     del kept, factors
     with torch.set_grad_enabled(False):
-        kernels.collect(kernels.matmul(Rows(activations), groups, down.weight, True, second), groups, output)
+        collect(matmul(Rows(activations), groups, down.weight, True, second), groups.places, output)
     return output
 
 
@@ -42,7 +43,7 @@ def _low_rank(rows: Rows, groups: Groups, projection: Projection, backward: bool
     if projection.lora_a is None or projection.lora_b is None:
         return None
     first, second = (projection.lora_b, projection.lora_a) if backward else (projection.lora_a, projection.lora_b)
-    return kernels.narrow_matmul(rows, groups, first, not backward, projection.lora_scale), second
+    return matmul(rows, groups, first, not backward, alpha=projection.lora_scale), second
 
 
 class _Experts(torch.autograd.Function):
@@ -64,10 +65,10 @@ class _Experts(torch.autograd.Function):
         needs_x, _, needs_w1, needs_a1, needs_b1, needs_w2, needs_a2, needs_b2 = ctx.needs_input_grad[4:]
 
         def gradient(needed: bool, weight: Tensor, left: Rows, right: Any, transposed: bool = False) -> Tensor | None:
-            return kernels.weight_gradient(weight, groups, left, right, transposed) if needed else None
+            return weight_gradient(weight, groups, left, right, transposed) if needed else None
 
         back = _low_rank(grads, groups, down, backward=True)
-        grad_factors, grad_weights, activations = kernels.swiglu_matmul_backward(
+        grad_factors, grad_weights, activations = swiglu_matmul_backward(
             grads, groups, down.weight, back, weights, factors, activates=needs_w2 or needs_a2
         )
         of_down = (
@@ -87,5 +88,5 @@ class _Experts(torch.autograd.Function):
             gradient(needs_b1, gate_up.lora_b, grads, first),
         )
         del x, tokens
-        grad_x = groups.collect(kernels.matmul(grads, groups, gate_up.weight, False, back)) if needs_x else None
+        grad_x = groups.collect(matmul(grads, groups, gate_up.weight, False, back)) if needs_x else None
         return None, None, None, None, grad_x, grad_weights, *of_gate_up, *of_down

@@ -34,13 +34,11 @@ def steady_mixture(tmp_path_factory, untied_model):
     return write_mixture(tmp_path_factory.mktemp("steady"), untied_model, num_experts=4, num_experts_per_tok=4)
 
 
-@pytest.mark.parametrize("rank", [0, 16])
-@pytest.mark.parametrize("hopper", [True, False], ids=["this card's kernels", "those of other cards"])
+@pytest.mark.parametrize(("hopper", "rank"), [(True, 0), (True, 4), (True, 16), (True, 80), (False, 0), (False, 16)])
 def test_the_30b_models_widths(monkeypatch, hopper, rank):
-    from qvltrain_kernels import grouped_triton
-
-    if not hopper:
-        monkeypatch.setattr(grouped_triton, "_is_hopper", lambda _: False)
+    """With this card's kernels, and with those of the cards that are no Hopper."""
+    for module in () if hopper else ("tiles", "grouped", "grouped_gradient"):
+        monkeypatch.setattr(f"qvltrain_kernels.{module}_triton.is_hopper", lambda _: False)
     layer, (x, picks, weights) = build(2048, 768, rank, experts=16), draw(1500, 2048, experts=16, picks=8)
     assert_matches_formula(layer, x, picks, weights)
     grad = torch.randn_like(x)

@@ -18,7 +18,7 @@ from tests.support import relative_error
 
 DTYPE = HALF if triton_runs_on(torch.device(DEVICE)) else torch.float32
 # Tokens, hidden size, the experts' width, and the adapters' rank.
-SIZES = {"aligned": (150, 64, 24, 8), "odd": (9, 21, 13, 3)}
+SIZES = {"aligned": (150, 72, 24, 8), "odd": (9, 21, 13, 3)}
 EXPERTS, PICKS = 5, 2
 
 
@@ -80,7 +80,7 @@ def assert_matches_formula(layer, x, picks, weights, recompute_input=None):
     ours = results(layer(x, picks, weights, recompute_input), layer, x, weights, grad)
     expected = results(formula(layer, x, picks, weights), layer, x, weights, grad)
     errors = list(map(relative_error, ours, expected))
-    assert all(error < TOLERANCES[DTYPE] for error in errors), errors
+    assert all(error < TOLERANCES[x.dtype] for error in errors), errors
     with torch.no_grad():
         assert layer(x, picks, weights, None).equal(ours[0])
 
@@ -94,19 +94,24 @@ def test_values_and_gradients(size, adapted):
 
 
 def test_the_unfused_path_of_dropout():
-    """At a rate that drops nothing."""
-    layer = build(32, 24, 4)
+    """At a rate that drops nothing. Each of its steps rounds, which in bf16 would hide a small fault."""
+    dtype, (x, picks, weights) = torch.float16 if DTYPE == torch.bfloat16 else DTYPE, draw(40, 32)
+    layer = build(32, 24, 4).to(dtype)
     layer.down_proj.lora_dropout = 1e-12
-    assert_matches_formula(layer, *draw(9, 32))
+    assert_matches_formula(layer, x.to(dtype), picks, weights.to(dtype))
 
 
 def test_nf4_in_stretches(monkeypatch):
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
     monkeypatch.setattr(nf4, "STRETCH_ELEMENTS", 2 * 48 * 64)
     layer = build(64, 24, 8)
     for linear in layer.children():
         values = linear._parameters.pop("weight")
         linear.weight = nf4.NF4Weight(nf4.NF4Format(tuple(values.shape)), DTYPE)
-        linear.weight.packed.data = linear.weight.format.quantize(values)
+        linear.weight.packed.data = linear.weight.format.quantize(values.cpu(), values.device)
+        whole = quantize_4bit(values, blocksize=64, compress_statistics=True, quant_type="nf4")
+        assert linear.weight.dequantize().equal(dequantize_4bit(*whole))
     assert [first for first, _ in layer.gate_up_proj.weight.stretches()] == [0, 2, 4]
     assert_matches_formula(layer, *draw(9, 64))
 
@@ -135,7 +140,7 @@ def test_main_grad_is_overwritten_and_then_added_to():
 
 
 def test_picks_are_the_likeliest_and_are_sorted_stably():
-    probabilities = torch.randn(3000 if DEVICE == "cuda" else 30, 11, device=DEVICE).softmax(1)
+    probabilities = torch.randn(3000 if DEVICE == "cuda" else 50, 11, device=DEVICE).softmax(1)
     picks = top_experts(probabilities, 3)
     assert picks.equal(probabilities.topk(3).indices)
     groups = Groups.of(picks, 13)
