@@ -55,7 +55,7 @@ def _rows_tile(
 
 @triton.jit
 def _matrix_tile(
-    matrices: tl.tensor, number: int, at: int, column: int, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
+    matrices: tl.tensor, number: tl.tensor, at: int, column: int, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
     TRANSPOSED: tl.constexpr, PARTS: tl.constexpr, STEP: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """[STEP, COLUMNS]. With two PARTS, its left half is of the gate and its right half of the other factor."""

@@ -4,7 +4,7 @@ No copy of a token is made for its picks, and of all that is wide only gate and 
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -73,7 +73,7 @@ class _Experts(torch.autograd.Function):
         )
         of_down = (
             gradient(needs_w2, down.weight, grads, activations),
-            gradient(needs_a2, down.lora_a, Rows(activations), back and back[0], transposed=True),
+            gradient(needs_a2, down.lora_a, Rows(cast(Tensor, activations)), back and back[0], transposed=True),
             gradient(needs_b2, down.lora_b, grads, second),
         )
         del activations, factors

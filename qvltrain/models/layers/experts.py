@@ -159,17 +159,20 @@ class Mixture(Sublayer):
         size = 4 * experts / backward.element_size + picks * (2 * width + ranks)
         if backward.dropout:
             return size + hidden + picks * width + dropped_copies(picks * (hidden + width), backward)
+        inputs = backward.trains and not backward.recomputes_inputs
         # Rows that came from other ranks cannot be recomputed.
-        arrived = picks * hidden * backward.expert_parallel
-        return size + backward.trains * (hidden * (not backward.recomputes_inputs) + arrived)
+        size += hidden * inputs + picks * hidden * (backward.trains and backward.expert_parallel)
+        # In float32 nothing is fused: the activations stay too, and the inputs of both matmuls.
+        return size + picks * (width + (hidden + width) * inputs) * (backward.element_size > 2)
 
     def temporary(self) -> int:
         # The gradients of gate and up, and the activations. Then, in their place, each pick's gradient and the sum.
         return max(3 * self.shape.picks * self.shape.width, (self.shape.picks + 1) * self.hidden)
 
     def extra_temporary(self, backward: Backward) -> int:
-        # Both need copies of the tokens and of their gradients for each pick.
-        return 2 * self.shape.picks * self.hidden * (backward.dropout or backward.expert_parallel)
+        # Each needs copies of the tokens and of their gradients for every pick.
+        copies = backward.dropout or backward.expert_parallel or backward.element_size > 2
+        return 2 * self.shape.picks * self.hidden * copies
 
     def forward_only(self) -> int:
         return self.shape.picks * (self.hidden + self.shape.width) + self.hidden
