@@ -1,6 +1,7 @@
 """Frozen weights in bitsandbytes' 4-bit NormalFloat format. That package's kernels quantise and dequantise them."""
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,6 +10,8 @@ from torch import Tensor, nn
 
 SCALE_LEVELS = 256
 MOST_ELEMENTS = 2**31 - 1  # of one weight; the kernels count them in 32 bits
+# Of a stack of matrices, such as a layer's experts, about so many elements are dequantised at a time.
+STRETCH_ELEMENTS = 2**26
 
 
 @dataclass(frozen=True)
@@ -41,27 +44,44 @@ class NF4Format:
     def nbytes(self) -> int:
         return sum(self._spans)
 
+    @cached_property
+    def stretch(self) -> int:
+        """How much of the first axis is dequantised at a time. A stretch must start at a block."""
+        each = math.prod(self.shape[1:])
+        if len(self.shape) < 3 or each % self.block:
+            return self.shape[0]
+        return math.ceil(self.shape[0] / math.ceil(self.shape[0] / max(1, STRETCH_ELEMENTS // each)))
+
     def temporary_bytes(self, element_size: int) -> int:
         """While the weight is in use."""
-        elements = math.prod(self.shape)
-        return element_size * elements + 4 * (elements // self.block)
+        return element_size * self.stretch * math.prod(self.shape[1:]) + 4 * (math.prod(self.shape) // self.block)
 
     def parts(self, packed: Tensor) -> tuple[Tensor, ...]:
         return packed.split_with_sizes(self._spans)[::2]
 
     def pack(self, *parts: Tensor) -> Tensor:
         packed = torch.zeros(self.nbytes, dtype=torch.uint8, device=parts[0].device)
-        for room, part in zip(self.parts(packed), parts, strict=True):
-            room.copy_(part.reshape(-1).view(torch.uint8))
+        _copy_bytes(self.parts(packed), parts)
         return packed
 
-    def quantize(self, weight: Tensor) -> Tensor:
-        from bitsandbytes.functional import quantize_4bit
+    def quantize(self, weight: Tensor, device: torch.device | None = None) -> Tensor:
+        """As bitsandbytes does, but only a stretch at a time goes to `device`."""
+        from bitsandbytes.functional import quantize_4bit, quantize_blockwise
 
-        double = self.scale_group is not None
-        codes, state = quantize_4bit(weight, blocksize=self.block, compress_statistics=double, quant_type="nf4")
-        nested = (state.state2.absmax, state.state2.code, state.offset) if double else ()
-        return self.pack(codes, state.absmax, *nested)
+        packed = torch.zeros(self.nbytes, dtype=torch.uint8, device=device or weight.device)
+        codes, *rooms = self.parts(packed)
+        pieces = []
+        for stretch in weight.reshape(self.shape).split(self.stretch):
+            own, state = quantize_4bit(stretch.to(packed.device), blocksize=self.block, quant_type="nf4")
+            codes[: own.numel()], codes = own.flatten(), codes[own.numel() :]
+            pieces.append(state.absmax)
+        parts = [scales := torch.cat(pieces)]
+        if self.scale_group is not None:
+            offset = scales.mean()
+            stored, nested = quantize_blockwise(scales - offset, blocksize=self.scale_group)
+            parts = [stored, nested.absmax, nested.code, offset]
+        _copy_bytes(rooms, parts)
+        return packed
 
     def scales(self, stored: Tensor, *nested: Tensor) -> Tensor:
         """From the parts that follow the codes. The offset stays on the device, so nothing waits for the host."""
@@ -74,6 +94,11 @@ class NF4Format:
     def decode(self, codes: Tensor, scales: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Of the whole weight, or of some of its blocks."""
         return torch.ops.bitsandbytes.dequantize_4bit.default(codes, scales, self.block, "nf4", shape, dtype)
+
+
+def _copy_bytes(rooms: Sequence[Tensor], parts: Sequence[Tensor]) -> None:
+    for room, part in zip(rooms, parts, strict=True):
+        room.copy_(part.reshape(-1).view(torch.uint8))
 
 
 class NF4Weight(nn.Module):
@@ -95,9 +120,21 @@ class NF4Weight(nn.Module):
         return self.packed.new_empty(shape, dtype=self.dtype)
 
     def dequantize(self) -> Tensor:
+        return self.format.decode(*self._codes_and_scales(), self.shape, self.dtype)
+
+    def stretches(self) -> Iterator[tuple[int, Tensor]]:
+        """Where each starts on the first axis, and its values."""
+        (codes, scales), format, each = self._codes_and_scales(), self.format, self.shape[1:].numel()
+        for first in range(0, self.shape[0], format.stretch):
+            count, start = min(format.stretch, self.shape[0] - first), first * each
+            own_codes = codes.narrow(0, start // 2, math.ceil(count * each / 2))
+            own_scales = scales.narrow(0, start // format.block, math.ceil(count * each / format.block))
+            yield first, format.decode(own_codes, own_scales, (count, *self.shape[1:]), self.dtype)
+
+    def _codes_and_scales(self) -> tuple[Tensor, Tensor]:
         # In torch 2.11, FSDP2 gathers each byte as a number of the working dtype, which holds it exactly.
         codes, *scales = self.format.parts(self.packed.byte())
-        return self.format.decode(codes, self.format.scales(*scales), self.shape, self.dtype)
+        return codes, self.format.scales(*scales)
 
 
 Weight = Tensor | NF4Weight
@@ -106,3 +143,8 @@ Weight = Tensor | NF4Weight
 def dense(weight: Weight) -> Tensor:
     """A weight's values. Let go of them after one use: a quantised weight's are a temporary."""
     return weight.dequantize() if isinstance(weight, NF4Weight) else weight
+
+
+def stretches(weight: Weight) -> Iterator[tuple[int, Tensor]]:
+    """The same for some of a stack's matrices at a time, each stretch with the number of its first."""
+    return weight.stretches() if isinstance(weight, NF4Weight) else iter([(0, weight)])

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from qvltrain.models.layers.linear import Adaptable, RecomputeInput, parameter
 from qvltrain.models.layers.sublayer import Backward, Context, Sublayer, dropped_copies
 from qvltrain.models.shapes import MixtureShape
-from qvltrain_kernels.grouped import Groups, grouped_linear, is_fused
+from qvltrain_kernels.grouped import grouped_linear, is_fused
+from qvltrain_kernels.groups import Groups, top_experts
 from qvltrain_kernels.linear import Projection, project
 from qvltrain_kernels.swiglu import swiglu
 
@@ -31,16 +32,25 @@ class ExpertLinear(Adaptable):
     def __init__(self, experts: int, inputs: int, outputs: int) -> None:
         super().__init__(experts, outputs, inputs)
 
-    def forward(self, rows: Tensor, ends: Tensor, recompute_input: RecomputeInput) -> Tensor:
-        y = grouped_linear(rows, ends, self.weight, recompute_input)
+    @property
+    def drops_out(self) -> bool:
+        return self.training and self.lora_scale != 0 and self.lora_dropout > 0
+
+    def projection(self) -> Projection:
+        if not self.lora_scale:
+            return Projection(self.weight)
+        return Projection(self.weight, None, self.lora_A, self.lora_B, self.lora_scale)
+
+    def forward(self, rows: Tensor, groups: Groups, recompute_input: RecomputeInput) -> Tensor:
+        y = grouped_linear(rows, groups, self.weight, recompute_input)
         if not self.lora_scale:
             return y
         assert self.lora_A is not None
         assert self.lora_B is not None
-        if self.training and self.lora_dropout:
+        if self.drops_out:
             rows, recompute_input = F.dropout(rows, self.lora_dropout), None
-        low_rank = grouped_linear(rows, ends, self.lora_A, recompute_input)
-        return y.add(grouped_linear(low_rank, ends, self.lora_B), alpha=self.lora_scale)
+        low_rank = grouped_linear(rows, groups, self.lora_A, recompute_input)
+        return y.add(grouped_linear(low_rank, groups, self.lora_B), alpha=self.lora_scale)
 
 
 class Experts(nn.Module):
@@ -60,29 +70,35 @@ class Experts(nn.Module):
     def forward(self, x: Tensor, picks: Tensor, weights: Tensor, recompute_input: RecomputeInput) -> Tensor:
         """The sum over each token's `picks` of the expert's output times its weight."""
         groups = Groups.of(picks, self.count)
-        rows, weights = groups.spread(x), weights.reshape(-1, 1).index_select(0, groups.order)
         if self.group is not None:
-            return groups.collect(self._run_on_owners(self.group, rows, weights, groups.sizes()))
+            return self._run_on_owners(self.group, x, groups, weights)
+        return self._run(x, groups, weights, recompute_input)
+
+    def _run(self, x: Tensor, groups: Groups, weights: Tensor, recompute_input: RecomputeInput) -> Tensor:
+        gate_up, down = self.gate_up_proj, self.down_proj
+        # Dropout draws a mask for each pick, so it needs the copies of the tokens that the fused node never makes.
+        if is_fused(x.device, x.dtype) and not (gate_up.drops_out or down.drops_out):
+            from qvltrain_kernels.mixture import run_experts
+
+            return run_experts(x, groups, weights, gate_up.projection(), down.projection(), recompute_input)
         again = None if recompute_input is None else lambda: groups.spread(recompute_input())
-        return groups.collect(self._run(rows, weights, groups.ends, again))
-
-    def _run(self, rows: Tensor, weights: Tensor, ends: Tensor, recompute_input: RecomputeInput) -> Tensor:
-        activated = swiglu(*self.gate_up_proj(rows, ends, recompute_input).chunk(2, dim=1))
+        activated = swiglu(*gate_up(groups.spread(x), groups, again).chunk(2, dim=1))
         # Weighted before the last matmul, where the rows are narrow, and so that its output need not be kept.
+        weights = weights.reshape(-1, 1).index_select(0, groups.order)
         again = None if recompute_input is None else lambda: activated * weights
-        return self.down_proj(activated * weights, ends, again)
+        return groups.collect(down(activated * weights, groups, again))
 
-    def _run_on_owners(self, group: ExpertGroup, rows: Tensor, weights: Tensor, sizes: Tensor) -> Tensor:
-        sent = sizes.view(group.size, -1)
+    def _run_on_owners(self, group: ExpertGroup, x: Tensor, groups: Groups, weights: Tensor) -> Tensor:
+        sent = groups.sizes().view(group.size, -1)
         received = group.trade_counts(sent)
         send, receive = torch.stack([sent, received]).sum(2).tolist()
-        # The rows arrive rank by rank, and each rank's are sorted by expert.
-        own = torch.arange(sent.shape[1], device=rows.device).repeat(group.size)
-        arrivals = Groups.of(
-            own.repeat_interleave(received.flatten(), output_size=sum(receive))[:, None], sent.shape[1]
-        )
-        rows, weights = (arrivals.spread(group.exchange(one, send, receive)) for one in (rows, weights))
-        return group.exchange(arrivals.collect(self._run(rows, weights, arrivals.ends, None)), receive, send)
+        rows = group.exchange(groups.spread(x), send, receive)
+        weights = group.exchange(weights.reshape(-1, 1).index_select(0, groups.order), send, receive)
+        # The rows arrive rank by rank, and each rank's are sorted by expert. Here each is a token with one pick.
+        own = torch.arange(sent.shape[1], device=x.device).repeat(group.size)
+        picks = own.repeat_interleave(received.flatten(), output_size=sum(receive))[:, None]
+        outputs = self._run(rows, Groups.of(picks, sent.shape[1]), weights, None)
+        return groups.collect(group.exchange(outputs, receive, send))
 
 
 class Choice(NamedTuple):
@@ -97,10 +113,10 @@ class Router(nn.Module):
         super().__init__()
         self.weight, self.shape, self.layer = parameter(shape.experts, hidden), shape, layer
 
-    def forward(self, x: Tensor, context: Context) -> Choice:
-        (logits,) = project(x, [Projection(self.weight)])
+    def forward(self, x: Tensor, context: Context, recompute_input: RecomputeInput) -> Choice:
+        (logits,) = project(x, [Projection(self.weight)], recompute_input)
         probabilities = logits.softmax(1, dtype=torch.promote_types(x.dtype, torch.float32))
-        picks = probabilities.topk(self.shape.picks).indices
+        picks = top_experts(probabilities, self.shape.picks)
         if context.picks is not None:
             replayed = context.picks[context.tile, self.layer]
             picks = torch.where(replayed < 0, picks, replayed)
@@ -122,7 +138,7 @@ class Mixture(Sublayer):
         self.gate = Router(hidden, shape, layer)
 
     def forward(self, x: Tensor, context: Context, recompute_input: RecomputeInput) -> Tensor:
-        return self.experts(x, *self.gate(x, context), recompute_input)
+        return self.experts(x, *self.gate(x, context, recompute_input), recompute_input)
 
     @property
     def runs_in_tiles(self) -> bool:
@@ -137,15 +153,26 @@ class Mixture(Sublayer):
 
     def kept(self, backward: Backward) -> float:
         hidden, (experts, picks, width) = self.hidden, (self.shape.experts, self.shape.picks, self.shape.width)
-        # The router's input and probabilities; then gate, up and their product for each pick.
-        size = hidden + 4 * experts / backward.element_size + 3 * picks * width
+        adapters = (layer.lora_A for layer in (self.experts.gate_up_proj, self.experts.down_proj))
+        ranks = sum(matrix.shape[1] for matrix in adapters if matrix is not None)
+        # The router's probabilities; then gate, up and the adapters' narrow products for each pick.
+        size = 4 * experts / backward.element_size + picks * (2 * width + ranks)
         if backward.dropout:
-            return size + dropped_copies(picks * (hidden + width), backward)
-        return size + picks * (hidden + width) * (backward.trains and not backward.recomputes_inputs)
+            return size + hidden + picks * width + dropped_copies(picks * (hidden + width), backward)
+        inputs = backward.trains and not backward.recomputes_inputs
+        # Rows that came from other ranks cannot be recomputed.
+        size += hidden * inputs + picks * hidden * (backward.trains and backward.expert_parallel)
+        # In float32 nothing is fused: the activations stay too, and the inputs of both matmuls.
+        return size + picks * (width + (hidden + width) * inputs) * (backward.element_size > 2)
 
     def temporary(self) -> int:
-        return 3 * self.shape.picks * (self.hidden + self.shape.width)
+        # The gradients of gate and up, and the activations. Then, in their place, each pick's gradient and the sum.
+        return max(3 * self.shape.picks * self.shape.width, (self.shape.picks + 1) * self.hidden)
+
+    def extra_temporary(self, backward: Backward) -> int:
+        # Each needs copies of the tokens and of their gradients for every pick.
+        copies = backward.dropout or backward.expert_parallel or backward.element_size > 2
+        return 2 * self.shape.picks * self.hidden * copies
 
     def forward_only(self) -> int:
-        # The picks' rows and outputs; an adapter's outputs, and the sum of both.
-        return self.shape.picks * (4 * self.hidden + 2 * self.shape.width)
+        return self.shape.picks * (self.hidden + self.shape.width) + self.hidden

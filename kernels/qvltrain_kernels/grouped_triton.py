@@ -1,0 +1,256 @@
+"""Matmuls of rows that are sorted by expert, each with its expert's matrix.
+
+The kernel can read its rows straight from the tokens, add an adapter's product as further steps of its sum, and apply
+SwiGLU or its derivative before it writes. A fixed number of programs share the tiles that `Groups` lists on the device.
+"""
+
+import functools
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from qvltrain_kernels.dispatch import power_of_two
+from qvltrain_kernels.groups import TILE_ROWS, Groups, Rows
+from qvltrain_kernels.nf4 import Weight, stretches
+from qvltrain_kernels.tiles_triton import is_hopper, pieces_of, ragged, read, suits_copy_engine, tiled, write
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+# Up to this width a result is an adapter's, and a kernel's time goes into reading the rows.
+NARROW = 64
+
+# An adapter's share of a product: [rows, rank], and the matrices for those, laid out as the weight is.
+LowRank = tuple[Tensor, Tensor] | None
+
+
+class Tiling(NamedTuple):
+    columns: int  # of the product, in one tile
+    piece: int  # of those, written at a time
+    step: int  # along the sum
+    warps: int
+    stages: int
+    programs: int  # on each multiprocessor
+
+
+# Timed on an H100; and for other cards, which may have as little as 99 KiB of shared memory.
+WIDE_TILING, NARROW_TILING = Tiling(256, 64, 64, 8, 4, 1), Tiling(NARROW, NARROW, 64, 4, 4, 16)
+SMALL_TILING = Tiling(128, 32, 32, 4, 3, 2)
+
+
+@triton.jit
+def _rows_tile(
+    rows: tl.tensor, first: int, sources: tl.tensor, at: int, INPUTS: tl.constexpr, STEP: tl.constexpr
+) -> tl.tensor:
+    """The copy engine takes the rows from `first` on; pointers take the `sources`."""
+    if isinstance(rows, tl.tensor):
+        inputs = at + tl.arange(0, STEP)[None, :]
+        places = rows + sources.to(tl.int64)[:, None] * INPUTS + inputs
+        tile = tl.load(places, inputs < INPUTS, other=0.0) if INPUTS % STEP else tl.load(places)
+    else:
+        tile = rows.load([first, at])
+    return tile
+
+
+@triton.jit
+def _matrix_tile(
+    matrices: tl.tensor, number: tl.tensor, at: int, column: int, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
+    TRANSPOSED: tl.constexpr, PARTS: tl.constexpr, STEP: tl.constexpr, COLUMNS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """[STEP, COLUMNS]. With two PARTS, its left half is of the gate and its right half of the other factor."""
+    if isinstance(matrices, tl.tensor):
+        inputs, columns = at + tl.arange(0, STEP)[:, None], tl.arange(0, COLUMNS)[None, :]
+        outputs = column + columns % (COLUMNS // PARTS)
+        inside = tl.full([1, 1], True, tl.int1)
+        if INPUTS % STEP:
+            inside &= inputs < INPUTS
+        if OUTPUTS * PARTS % COLUMNS:
+            inside &= outputs < OUTPUTS
+        outputs += columns // (COLUMNS // PARTS) * OUTPUTS
+        matrix = matrices + number.to(tl.int64) * (INPUTS * OUTPUTS * PARTS)
+        places = matrix + (outputs * INPUTS + inputs if TRANSPOSED else inputs * OUTPUTS + outputs)
+        tile = tl.load(places, inside, other=0.0)
+    elif TRANSPOSED:
+        tile = matrices.load([number * PARTS, column, at]).reshape(COLUMNS, STEP).T
+    else:
+        tile = matrices.load([number, at, column]).reshape(STEP, COLUMNS)
+    return tile
+
+
+@triton.jit
+def _sigmoid(x: tl.tensor) -> tl.tensor:
+    return tl.fdiv(1.0, 1 + tl.exp2(x * -LOG2_E))
+
+
+@triton.jit
+def _swiglu_backward(
+    grad: tl.tensor, scale: tl.tensor, tensors: tl.tuple, first: int, end: int, column: int, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """Writes the factors' gradients and perhaps the activations, and gives these columns' share of the scale's."""
+    gates, ups, grad_gates, grad_ups, activations = tensors
+    gate = read(gates, first, end, column, WIDTH, 2 * WIDTH, grad.shape[0], grad.shape[1]).to(tl.float32)
+    up = read(ups, first, end, column, WIDTH, 2 * WIDTH, grad.shape[0], grad.shape[1]).to(tl.float32)
+    sigmoid = _sigmoid(gate)
+    silu, scaled = gate * sigmoid, grad * scale
+    write(grad_gates, first, end, column, scaled * up * (sigmoid + silu * (1 - sigmoid)), WIDTH, 2 * WIDTH)
+    write(grad_ups, first, end, column, scaled * silu, WIDTH, 2 * WIDTH)
+    if activations is not None:
+        write(activations, first, end, column, silu * up * scale, WIDTH, WIDTH)
+    return tl.sum(grad * (silu * up), 1)
+
+
+@triton.jit(do_not_specialize=["first_expert", "end_expert"])
+def _grouped_matmul(
+    rows: tl.tensor, weight: tl.tensor, low_rank: tl.tensor, adapter: tl.tensor, output: tl.tensor,
+    gates: tl.tensor, ups: tl.tensor, grad_gates: tl.tensor, grad_ups: tl.tensor,
+    scales: tl.tensor, grad_scales: tl.tensor, alpha: float,
+    order: tl.tensor, tiles: tl.tensor, first_tiles: tl.tensor, first_expert: int, end_expert: int,
+    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, RANK: tl.constexpr, PICKS: tl.constexpr,
+    TRANSPOSED: tl.constexpr, PARTS: tl.constexpr, OVERLAPS: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, PIECE: tl.constexpr, STEP: tl.constexpr, RANK_STEP: tl.constexpr,
+) -> None:  # fmt: skip
+    """`weight` starts at `first_expert`. With PICKS, `rows` are the tokens'. Two PARTS are gate and up, for SwiGLU.
+
+    If it OVERLAPS, a tile's first loads run beside the last one's writes. The compiler then allows only one `tl.dot`.
+    """
+    SPAN: tl.constexpr = COLUMNS // PARTS
+    ACROSS: tl.constexpr = (OUTPUTS + SPAN - 1) // SPAN
+    ADAPTER_AT: tl.constexpr = (INPUTS + STEP - 1) // STEP * STEP
+    start = tl.load(first_tiles + first_expert) * ACROSS + tl.program_id(0)
+    stop = tl.load(first_tiles + end_expert) * ACROSS
+    # Addresses that are hoisted out of this loop would spill.
+    for number in tl.range(start, stop, tl.num_programs(0), flatten=OVERLAPS, disable_licm=not OVERLAPS):
+        tile, column = tiles + 3 * (number // ACROSS), number % ACROSS * SPAN
+        expert, first, end = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
+        # Rows past the end are computed from any values, and never written.
+        row = tl.minimum(first + tl.arange(0, ROWS), end - 1)
+        sources = tl.load(order + row) // PICKS if PICKS else row
+
+        total = tl.zeros([ROWS, COLUMNS], tl.float32)
+        for step in range(0, ADAPTER_AT + RANK * OVERLAPS, STEP):
+            lefts, rights, matrix, at = rows, weight, expert - first_expert, step
+            if RANK and OVERLAPS:  # noqa: SIM102  (This much is known while compiling.)
+                if step >= ADAPTER_AT:
+                    lefts, rights, matrix, at = low_rank, adapter, expert, step - ADAPTER_AT
+            left = _rows_tile(lefts, first, sources, at, INPUTS, STEP)
+            right = _matrix_tile(rights, matrix, at, column, INPUTS, OUTPUTS, TRANSPOSED, PARTS, STEP, COLUMNS)
+            total = tl.dot(left, right, total)
+        if RANK and not OVERLAPS:
+            for rank in tl.range(0, RANK, RANK_STEP, num_stages=1):
+                narrow = _rows_tile(low_rank, first, row, rank, RANK, RANK_STEP)
+                wide = _matrix_tile(adapter, expert, rank, column, RANK, OUTPUTS, TRANSPOSED, PARTS, RANK_STEP, COLUMNS)
+                total = tl.dot(narrow, wide, total)
+
+        if alpha is not None:
+            total *= alpha
+        if scales is not None:
+            pick = tl.load(order + row)
+            scale, share = tl.load(scales + pick).to(tl.float32)[:, None], tl.zeros([ROWS], tl.float32)
+        pieces = pieces_of(total, PIECE)
+        for part in tl.static_range(SPAN // PIECE):
+            piece, place = pieces[part], column + part * PIECE
+            if PARTS == 2:
+                up = pieces[part + SPAN // PIECE]
+                if gates is not None:
+                    write(gates, first, end, place, piece, OUTPUTS, 2 * OUTPUTS)
+                    write(ups, first, end, place, up, OUTPUTS, 2 * OUTPUTS)
+                write(output, first, end, place, piece * _sigmoid(piece) * up * scale, OUTPUTS, OUTPUTS)
+            elif grad_scales is not None:
+                tensors = gates, ups, grad_gates, grad_ups, output
+                share += _swiglu_backward(piece, scale, tensors, first, end, place, OUTPUTS)
+            else:
+                write(output, first, end, place, piece, OUTPUTS, OUTPUTS)
+        if grad_scales is not None:
+            tl.store(grad_scales + pick * ACROSS + number % ACROSS, share, first + tl.arange(0, ROWS) < end)
+
+
+def matmul(
+    rows: Rows, groups: Groups, weight: Weight, transposed: bool, low_rank: LowRank = None, alpha: float | None = None
+) -> Tensor:
+    """Each row times its expert's matrix of `weight`, or times that matrix transposed; then times `alpha`."""
+    output = rows.values.new_empty(len(groups.order), weight.shape[1 if transposed else 2])
+    _launch(rows, groups, weight, transposed, low_rank, _tiling(output.shape[1], output.device), output, alpha=alpha)
+    return output
+
+
+def swiglu_matmul(
+    rows: Rows, groups: Groups, weight: Weight, low_rank: LowRank, scales: Tensor, keeps: bool
+) -> tuple[Tensor, Tensor | None]:
+    """The activations, each times its pick's scale. If it `keeps` them, also gate and up, side by side."""
+    activations = rows.values.new_empty(len(groups.order), weight.shape[1] // 2)
+    factors = activations.new_empty(len(activations), weight.shape[1]) if keeps else None
+    tiling = WIDE_TILING if is_hopper(scales.device) else SMALL_TILING
+    _launch(rows, groups, weight, True, low_rank, tiling, activations, factors, scales=scales, parts=2)
+    return activations, factors
+
+
+def swiglu_matmul_backward(
+    grad: Rows, groups: Groups, weight: Weight, low_rank: LowRank, scales: Tensor, factors: Tensor, activates: bool
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Back through the matmul with `weight` and then SwiGLU.
+
+    Gives the gradients of `factors` and `scales`, and if it `activates`, the scaled activations again.
+    """
+    width, grad_factors = weight.shape[2], torch.empty_like(factors)
+    activations, tiling = factors.new_empty(len(factors), width) if activates else None, _tiling(width, factors.device)
+    shares = factors.new_empty(*scales.shape, -(-width // tiling.columns), dtype=torch.float32)
+    _launch(grad, groups, weight, False, low_rank, tiling, activations, factors, grad_factors, scales, shares)
+    return grad_factors, shares.sum(2).to(scales.dtype), activations
+
+
+def _tiling(outputs: int, device: torch.device) -> Tiling:
+    tiling = (NARROW_TILING if outputs <= NARROW else WIDE_TILING) if is_hopper(device) else SMALL_TILING
+    columns = min(tiling.columns, max(16, power_of_two(outputs)))
+    return tiling._replace(columns=columns, piece=min(tiling.piece, columns))
+
+
+def _launch(
+    rows: Rows, groups: Groups, weight: Weight, transposed: bool, low_rank: LowRank, tiling: Tiling,
+    output: Tensor | None, factors: Tensor | None = None, grad_factors: Tensor | None = None,
+    scales: Tensor | None = None, grad_scales: Tensor | None = None, alpha: float | None = None, parts: int = 1,
+) -> None:  # fmt: skip
+    if not len(groups.order):
+        return
+    inputs, outputs = rows.values.shape[1], weight.shape[1 if transposed else 2] // parts
+    rank = 0 if low_rank is None else low_rank[0].shape[1]
+    # Describing a tensor to the copy engine takes the host longer than it would save a narrow matmul.
+    copies = tiling.columns > NARROW and is_hopper(rows.values.device)
+
+    def left(values: Tensor) -> object:
+        return tiled(values, TILE_ROWS, tiling.step) if copies and not rows.of_tokens else values
+
+    def right(matrices: Tensor) -> object:
+        if copies and transposed:
+            return tiled(matrices.view(-1, outputs, matrices.shape[2]), parts, tiling.columns // parts, tiling.step)
+        return tiled(matrices, 1, tiling.step, tiling.columns) if copies else matrices
+
+    for first, matrices in stretches(weight):
+        # In one loop, an adapter can follow the weight only if the copy engine reads all four.
+        follows = low_rank is None or (
+            not rows.of_tokens and all(map(suits_copy_engine, (rows.values, matrices, *low_rank)))
+        )
+        # SwiGLU's derivative needs too many registers.
+        overlaps = copies and follows and grad_factors is None
+        adapter: tuple[object, object] = low_rank or (None, None)
+        written = [output, *_gate_and_up(factors), *_gate_and_up(grad_factors)]
+        if overlaps:
+            adapter = adapter if low_rank is None else (left(low_rank[0]), right(low_rank[1]))
+            written = [None if one is None else ragged(one, TILE_ROWS, tiling.piece) for one in written]
+        _grouped_matmul[(_multiprocessors(matrices.device) * tiling.programs,)](
+            left(rows.values), right(matrices), *adapter, *written, scales, grad_scales, alpha,
+            groups.order, groups.tiles, groups.first_tiles, first, first + len(matrices),
+            inputs, outputs, rank, groups.places.shape[1] * rows.of_tokens, transposed, parts, overlaps,
+            TILE_ROWS, tiling.columns, tiling.piece, tiling.step, min(tiling.step, max(16, power_of_two(rank))),
+            num_warps=tiling.warps, num_stages=tiling.stages,
+        )  # fmt: skip
+        del matrices
+
+
+def _gate_and_up(factors: Tensor | None) -> tuple[Tensor | None, ...]:
+    return (None, None) if factors is None else factors.chunk(2, dim=1)
+
+
+@functools.cache
+def _multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
