@@ -21,6 +21,11 @@ def triton_runs_on(device: torch.device) -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
 
 
+@functools.cache
+def multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
+
+
 def power_of_two(size: int) -> int:
     """The first that is at least `size`. Triton's own function takes several microseconds on the host."""
     return 1 << (size - 1).bit_length()

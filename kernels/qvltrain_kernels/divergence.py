@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from qvltrain_kernels.cross_entropy import Criterion, chunk_tokens, softmax_losses_reference_, weighted_sum
+from qvltrain_kernels.dispatch import triton_runs_on
 
-# The matmuls want large chunks. The float32 arithmetic goes through each in slices of this size, so many at once.
-GPU_SLICE_BYTES, CPU_SLICE_BYTES = 2**26, 2**22
-SLICES_ALIVE = 4
+# The matmuls want large chunks. Without Triton, the float32 arithmetic goes through each in slices, so many at once.
+SLICE_BYTES, SLICES_ALIVE = 2**22, 4
 
 
 class Divergence(NamedTuple):
@@ -41,17 +41,15 @@ def weighted_divergence(
 ) -> Distilled:
     shared_head = teacher_head[: len(head)]
     divergences = hidden.new_empty(len(hidden), dtype=torch.promote_types(hidden.dtype, torch.float32))
-    size = _slice_tokens(len(head), hidden.is_cuda)
+    chunk_losses_ = _losses_in_slices_
+    if triton_runs_on(hidden.device):
+        from qvltrain_kernels import divergence_triton
+
+        chunk_losses_ = divergence_triton.losses_
 
     def losses_(logits: Tensor, chunk: slice, chunk_weights: Tensor | None) -> Tensor:
         teacher_logits = teacher_hidden[chunk] @ shared_head.t()
-        losses = torch.empty_like(divergences[chunk])
-        for start in range(0, len(logits), size):
-            part = slice(start, start + size)
-            own_weights = None if chunk_weights is None else chunk_weights[part]
-            losses[part], divergences[chunk][part] = _losses_(
-                logits[part], teacher_logits[part], labels[chunk][part], own_weights, divergence
-            )
+        losses, divergences[chunk] = chunk_losses_(logits, teacher_logits, labels[chunk], chunk_weights, divergence)
         return losses
 
     return Distilled(*weighted_sum(hidden, head, Criterion(losses_, matrices=2), weights), divergences)
@@ -60,11 +58,23 @@ def weighted_divergence(
 def working_bytes(tokens: int, vocabulary: int, element_size: int, head_trains: bool) -> int:
     """The most that logits and their temporaries take on a GPU."""
     chunk = min(tokens, chunk_tokens(vocabulary, 2 * element_size, True, head_trains))
-    return vocabulary * (2 * element_size * chunk + SLICES_ALIVE * 4 * min(chunk, _slice_tokens(vocabulary, True)))
+    return vocabulary * (2 * element_size * chunk + SLICES_ALIVE * 4 * min(chunk, _slice_tokens(vocabulary)))
 
 
-def _slice_tokens(vocabulary: int, on_gpu: bool) -> int:
-    return max(1, (GPU_SLICE_BYTES if on_gpu else CPU_SLICE_BYTES) // (4 * vocabulary))
+def _slice_tokens(vocabulary: int) -> int:
+    return max(1, SLICE_BYTES // (4 * vocabulary))
+
+
+def _losses_in_slices_(
+    logits: Tensor, teacher_logits: Tensor, labels: Tensor, weights: Tensor | None, divergence: Divergence
+) -> tuple[Tensor, Tensor]:
+    size = _slice_tokens(logits.shape[1])
+    results = [
+        _losses_(logits[part], teacher_logits[part], labels[part], None if weights is None else weights[part], divergence)
+        for part in (slice(start, start + size) for start in range(0, len(logits), size))
+    ]
+    losses, divergences = map(torch.cat, zip(*results))
+    return losses, divergences
 
 
 def _losses_(

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qvltrain_kernels.dispatch import triton_runs_on
+
 BUCKET = 512
 
 
@@ -22,11 +24,16 @@ class Sampling:
 
 def sample(logits: Tensor, uniform: Tensor, sampling: Sampling, banned: Tensor) -> tuple[Tensor, Tensor]:
     """Tokens, and their log-probabilities at the temperature but before any filter, as a trainer computes them."""
+    filters = sampling.temperature > 0 and (sampling.top_k > 0 or sampling.top_p < 1)
+    if triton_runs_on(logits.device) and not filters:
+        from qvltrain_kernels import sampling_triton
+
+        return sampling_triton.sample(logits, uniform, sampling.temperature, banned)
     log_probs = torch.log_softmax(logits.float() / (sampling.temperature or 1.0), dim=-1)
     allowed = log_probs.index_fill(1, banned, float("-inf")) if len(banned) else log_probs
     if sampling.temperature == 0:
         tokens = allowed.argmax(dim=-1, keepdim=True)
-    elif sampling.top_k > 0 or sampling.top_p < 1:
+    elif filters:
         kept = min(sampling.top_k, allowed.shape[1]) if sampling.top_k > 0 else allowed.shape[1]
         best, order = allowed.topk(kept, dim=-1)
         mass = best.softmax(dim=-1)

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -14,10 +15,13 @@ from qvltrain.data.batches.schedule import first_fit
 from qvltrain.data.chat.sequence import UNROUTED, TokenSequence
 from qvltrain.generation.graphs import recorder
 from qvltrain.generation.sampling import Sampling, sample
+from qvltrain.models.inputs import MicroBatch
 from qvltrain.models.layers.sublayer import Decoding, Heirs, Sublayer
 from qvltrain.models.network import Network
 from qvltrain_kernels.decode import DecodeLayout
 from qvltrain_kernels.dispatch import triton_runs_on
+
+Uploaded = TypeVar("Uploaded", Tensor, MicroBatch)
 
 
 @dataclass
@@ -59,9 +63,12 @@ class Slots:
         self.replay: Callable[[], None] | None = None
 
     def fill(self, arrivals: list[Arrival], prefill_tokens: int) -> None:
-        """Prefill each prompt once, and draw the first token of each of its sequences."""
+        """Prefill each prompt once, and draw the first token of each of its sequences.
+
+        It does not wait for the device, so the step's graph is recorded while the prefill runs.
+        """
         prompt_of = [number for number, arrival in enumerate(arrivals) for _ in arrival.slots]
-        hidden = self._prefill(arrivals, prefill_tokens)[prompt_of]
+        hidden = self._prefill(arrivals, prefill_tokens)[self._longs(prompt_of)]
         slots = self._longs([slot for arrival in arrivals for slot in arrival.slots])
         for tensor, values in (
             (self.layout.prompt_starts, [arrival.start for arrival in arrivals]),
@@ -71,7 +78,7 @@ class Slots:
             tensor[slots] = self._longs([values[number] for number in prompt_of]).to(tensor.dtype)
         seeds, length = [seed for arrival in arrivals for seed in arrival.seeds], self.sampling.max_new_tokens
         drawn = np.stack([np.random.RandomState(seed).random_sample(length) for seed in seeds], axis=1)
-        self.uniforms[:, slots] = uniforms = torch.from_numpy(drawn).to(self.device)
+        self.uniforms[:, slots] = uniforms = self._upload(torch.from_numpy(drawn))
         tokens, log_probs = self._sample(hidden, uniforms[0])
         self.tokens[0, slots], self.log_probs[0, slots] = tokens, log_probs
         self.finished[slots] = self._ends(tokens, self.newest[slots])
@@ -115,9 +122,10 @@ class Slots:
         for pack in first_fit([len(prompt) for prompt in prompts], prefill_tokens):
             places = np.concatenate([arrivals[n].start + np.arange(len(prompts[n])) for n in pack])
             heirs = zip(*((slot, segment) for segment, n in enumerate(pack) for slot in arrivals[n].slots))
-            prefill = Decoding(self.caches, torch.from_numpy(places).to(self.device), Heirs(*map(self._longs, heirs)))
-            batch = collate([prompts[n] for n in pack], [(arrivals[n].row, 0) for n in pack]).to(self.device)
-            last_hidden[pack] = self.model(batch, lambda hidden, _: hidden, prefill)[batch.targets.index]
+            prefill = Decoding(self.caches, self._upload(torch.from_numpy(places)), Heirs(*map(self._longs, heirs)))
+            batch = collate([prompts[n] for n in pack], [(arrivals[n].row, 0) for n in pack])
+            batch = self._upload(batch)
+            last_hidden[self._longs(pack)] = self.model(batch, lambda hidden, _: hidden, prefill)[batch.targets.index]
         return last_hidden
 
     def _step(self) -> None:
@@ -140,4 +148,10 @@ class Slots:
         return (tokens[:, None] == self.stop_ids).any(dim=1) | (newest == self.sampling.max_new_tokens - 1)
 
     def _longs(self, values: Sequence[int]) -> Tensor:
-        return torch.tensor(values, dtype=torch.long, device=self.device)
+        return self._upload(torch.tensor(values, dtype=torch.long))
+
+    def _upload(self, data: Uploaded) -> Uploaded:
+        """A copy from pageable memory would wait for the device."""
+        if self.device.type == "cuda":
+            data = data.pin_memory()
+        return data.to(self.device, non_blocking=True) if isinstance(data, Tensor) else data.to(self.device)

@@ -10,6 +10,7 @@ from qvltrain.models.inputs import MicroBatch, Pictures
 from qvltrain.models.layers.backends import Attention
 from qvltrain.models.layers.block import Block, blocks_of
 from qvltrain.models.layers.linear import Embedding
+from qvltrain.models.layers.stepping import step_ops
 from qvltrain.models.layers.sublayer import Context, Decoding, SequenceGroup
 from qvltrain.models.picture_cache import PictureCache
 from qvltrain_kernels.attention import Segments, attention_reference
@@ -67,8 +68,8 @@ class Network(nn.Module):
 
     def decode(self, ids: Tensor, positions: Tensor, decoding: Decoding) -> Tensor:
         """The final hidden state of one new token for each sequence."""
-        angles = self.language.angles(positions[:, None].expand(-1, 3))
-        return self.language(ids, Context(*angles, Segments([len(ids)]), self.attention, self.ops, decoding=decoding))
+        angles, ops = self.language.angles(positions[:, None].expand(-1, 3)), step_ops(self.ops, ids.device)
+        return self.language(ids, Context(*angles, Segments([len(ids)]), self.attention, ops, decoding=decoding))
 
     def _features(self, pictures: Pictures) -> Tensor:
         """The features of this rank's picture tokens. A stand-in picture yields none, but stays in the graph."""

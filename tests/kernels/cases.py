@@ -9,10 +9,14 @@ from qvltrain_kernels import cross_entropy, pointwise
 from qvltrain_kernels.accumulate import accumulate_, finish_sum, restart_sum
 from qvltrain_kernels.adamw import AdamWStep, adamw_
 from qvltrain_kernels.attention import Segments
-from qvltrain_kernels.decode import DecodeLayout, decode_attention
+from qvltrain_kernels.decode import DecodeLayout, KVCache, Rotation, decode_attention
+from qvltrain_kernels.dispatch import triton_runs_on
+from qvltrain_kernels.divergence import Divergence
 from qvltrain_kernels.linear import Projection, adjoining, project, project_reference
 from qvltrain_kernels.rope import rope, rope_packed, rope_triple
 from qvltrain_kernels.swiglu import swiglu
+from tests.kernels.test_divergence import assert_is_the_formula
+from tests.kernels.test_divergence import inputs_of as divergence_inputs
 from tests.support import relative_error
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -293,20 +297,104 @@ def test_adamw_matches_pytorch():
     assert torch.equal(working, master.to(HALF))
 
 
-@pytest.mark.parametrize(("dtype", "width"), [(torch.float32, 64), (HALF, 64), (HALF, 256)])
-def test_decode_attention(dtype, width):
-    """Two sequences share a prompt, each is at a token of its own, and the last is an idle slot's."""
-    places = [(0, 70, 3), (0, 70, 67), (72, 5, 64), (72, 0, 1)]
-    query, prompts, own = (random(*s, width, dtype=dtype).detach() for s in [(4, 6), (2, 80, 2), (2, 70, 4, 2)])
-    prompts[:, 70:72] = prompts[:, 77:] = math.nan
-    for number, (*_, filled) in enumerate(places):
-        own[:, filled:, number] = math.nan
-    starts, lengths, counts = (torch.tensor(column, dtype=torch.int32, device=DEVICE) for column in zip(*places))
-    output = decode_attention(query, prompts, own, DecodeLayout(starts, lengths, counts.long() - 1))
-    for number, (start, length, filled) in enumerate(places):
-        key, value = torch.cat([prompts[:, start : start + length], own[:, :filled, number]], dim=1).double()
-        expected = attended(query[number].double().expand(len(key), -1, -1), key, value, [len(key)], False)[0]
+@pytest.mark.parametrize(
+    ("dtype", "heads", "width", "rotation", "multiprocessors"),
+    [(torch.float32, 10, 48, "normed", 1), (HALF, 4, 128, "plain", 6), (HALF, 16, 256, None, 1)],
+)
+def test_decode_attention(dtype, heads, width, rotation, multiprocessors, monkeypatch):
+    """Prompts are shared within and across teams, each sequence is at a token of its own, and one slot is idle."""
+    if triton_runs_on(torch.device(DEVICE)):
+        monkeypatch.setattr("qvltrain_kernels.decode_triton.multiprocessors", lambda _: multiprocessors)
+    places = [(0, 70, 2), (72, 2, 32), (0, 70, 36), (0, 0, 0), (72, 2, 1), (0, 70, 0)]
+    query, key, value = random(6, heads + 4, width, dtype=dtype).detach().split([heads, 2, 2], dim=1)
+    prompts, own = (random(*shape, width, dtype=dtype).detach() for shape in [(2, 80, 2), (2, 6, 2, 40)])
+    prompts[:, 70:72] = prompts[:, 74:] = math.nan
+    for number, (*_, newest) in enumerate(places):
+        own[:, number, :, newest:] = math.nan
+    starts, lengths, newests = (torch.tensor(column, dtype=torch.int32, device=DEVICE) for column in zip(*places))
+    angles, given, turned = 6 * torch.rand(6, width // 2, device=DEVICE), None, [query.double(), key.double()]
+    norms = [random(width, dtype=dtype).detach() if rotation == "normed" else None for _ in range(2)]
+    if rotation == "normed":
+        turned = [torch.rms_norm(x, [width], norm.double(), 0.01) for x, norm in zip(turned, norms)]
+    if rotation:
+        given, turned = Rotation(angles.cos(), angles.sin(), *norms, 0.01), [rotated(x, angles) for x in turned]
+    cache, expected_own = KVCache(prompts, own), own.to(torch.float64, copy=True)
+    output = decode_attention(query, key, value, cache, DecodeLayout(starts, lengths, newests.long()), given)
+    for number, (start, length, newest) in enumerate(places):
+        expected_own[:, number, :, newest] = torch.stack([turned[1][number], value[number]])
+        seen = [prompts[:, start : start + length], expected_own[:, number, :, : newest + 1].transpose(1, 2)]
+        keys, values = torch.cat(seen, dim=1)
+        expected = attended(turned[0][number].expand(len(keys), -1, -1), keys, values, [len(keys)], False)[0]
         assert relative_error(output[number], expected) < TOLERANCES[dtype]
+    assert torch.equal(own.isnan(), expected_own.isnan())
+    assert relative_error(own.nan_to_num(), expected_own.nan_to_num()) < TOLERANCES[dtype]
+
+
+@pytest.mark.parametrize(("tokens", "ranks", "biased"), [(3, (0, 0, 0), False), (70, (4, 0, 24), True)])
+def test_decode_linears(tokens, ranks, biased, monkeypatch):
+    from qvltrain_kernels import decode_linear_triton as ours
+
+    def matrix(*shape):
+        return random(*shape, dtype=HALF, scale=shape[-1] ** -0.5).detach()
+
+    def exact(x, projection):
+        wide = [None if part is None else part.double() for part in projection[:4]]
+        return project_reference(x.double(), [Projection(*wide, projection.lora_scale)])[0]
+
+    monkeypatch.setattr(ours, "multiprocessors", lambda _: 8)
+    x, projections = random(tokens, 256, dtype=HALF).detach(), []
+    for outputs, rank in zip((256, 128, 128), ranks):
+        adapter = (matrix(rank, 256), matrix(outputs, rank), 0.5) if rank else ()
+        projections.append(Projection(matrix(outputs, 256), 10 * matrix(outputs) if biased else None, *adapter))
+    expected = [exact(x, projection) for projection in projections]
+    parts, gain = ours.project_in_parts(x, projections[2]), matrix(128)
+    residual = random(tokens, 128, dtype=HALF).detach()
+    total = residual + expected[2]
+    pairs = [
+        *zip(ours.project(x, projections), expected),
+        (ours.project_swiglu(x, *projections[1:]), torch.nn.functional.silu(expected[1]) * expected[2]),
+        *zip(ours.add_rms_norm(residual, parts, gain, 0.1), (total, torch.rms_norm(total, [128], gain.double(), 0.1))),
+    ]
+    assert len(parts) > 1 and max(relative_error(*pair) for pair in pairs) < TOLERANCES[HALF]
+
+
+@pytest.mark.parametrize(("temperature", "banned"), [(0.0, []), (0.0, [4100]), (0.7, []), (1.3, [0, 4100, 4999])])
+def test_sampler_inverts_the_cumulative_distribution(temperature, banned):
+    from qvltrain_kernels.sampling_triton import sample
+
+    logits = random(8, 5000, dtype=HALF, scale=2.0).detach()
+    logits[::2, [4100, 4102, 4500]] = 9
+    uniform = torch.tensor([0, 1 - 1e-16, *torch.rand(6).tolist()], dtype=torch.float64, device=DEVICE)
+    tokens, log_probs = sample(logits, uniform, temperature, torch.tensor(banned, dtype=torch.long, device=DEVICE))
+    expected = (logits.double() / (temperature or 1)).log_softmax(1)
+    assert (log_probs - expected[range(8), tokens]).abs().max() < 1e-5
+    expected[:, banned] = -math.inf
+    if temperature == 0:
+        assert torch.equal(tokens, expected.argmax(1))
+    else:
+        mass, running = (values[range(8), tokens] for values in (expected.softmax(1), expected.softmax(1).cumsum(1)))
+        assert ((mass > 0) & (running - mass - 1e-6 < uniform) & (uniform < running + 1e-6)).all()
+
+
+@pytest.mark.parametrize(
+    ("settings", "teacher_rows", "dtype"),
+    [
+        (Divergence(0.0, 0.9), 150, torch.float32),
+        (Divergence(0.3, 1.4, 0.5), 141, torch.float32),
+        (Divergence(1.0, 0.9), 141, torch.float32),
+        (Divergence(0.5, 0.9), 155, HALF),
+    ],
+    ids=str,
+)
+def test_divergence(settings, teacher_rows, dtype, monkeypatch):
+    """Over several blocks. In float32, also with probabilities that underflow."""
+    monkeypatch.setattr("qvltrain_kernels.divergence_triton.BLOCK", 32)
+    hidden, _, teacher_hidden, *_ = inputs = divergence_inputs(4, 150, teacher_rows, dtype, DEVICE)
+    assert_is_the_formula(inputs, settings, 1e-5 if dtype == torch.float32 else 2e-2)
+    if dtype == torch.float32:
+        hidden.data[:2] *= 40
+        teacher_hidden[1:3] *= 40
+        assert_is_the_formula(inputs, settings, 1e-4)
 
 
 def test_float8_products_stay_near_the_exact_ones():

@@ -39,7 +39,7 @@ def test_losses_and_gradients_in_any_chunks(seed, monkeypatch):
     rng = random.Random(torch.manual_seed(seed).initial_seed())
     chunk, rows = rng.randint(1, 30), rng.randint(5, 60)
     monkeypatch.setattr(cross_entropy, "chunk_tokens", lambda *_: chunk)
-    monkeypatch.setattr(divergence, "CPU_SLICE_BYTES", 4 * rows * rng.randint(1, 8))
+    monkeypatch.setattr(divergence, "SLICE_BYTES", 4 * rows * rng.randint(1, 8))
     inputs = inputs_of(rng.randint(1, 40), rows, rows + rng.choice([-3, 0, 4]))
     settings = Divergence(BETAS[seed % 4], rng.uniform(0.5, 2), sft_alpha=seed // 4 % 2 * rng.random())
     assert_is_the_formula(inputs, settings, 1e-5)
@@ -66,7 +66,8 @@ def test_memory_is_as_forecast_however_many_tokens_there_are(settings, monkeypat
     """Of Qwen's vocabulary, on the meta device and in a GPU's chunks."""
     live_bytes = pytest.importorskip("tests.support.live_bytes")
     monkeypatch.setattr(cross_entropy, "CPU_CHUNK_BYTES", cross_entropy.GPU_CHUNK_BYTES)
-    monkeypatch.setattr(divergence, "CPU_SLICE_BYTES", divergence.GPU_SLICE_BYTES)
+    # Few slices are quick to trace.
+    monkeypatch.setattr(divergence, "SLICE_BYTES", 2**26)
     inputs = inputs_of(1200, 151936, 151936, torch.bfloat16, "meta")
     inputs[1].requires_grad_(False)
     with live_bytes.LiveBytes() as live:

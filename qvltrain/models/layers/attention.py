@@ -1,21 +1,17 @@
 """Causal self-attention with grouped keys and values."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
 
 from torch import Tensor
 
 from qvltrain.models.layers.linear import Linear, RecomputeInput, linears
 from qvltrain.models.layers.norms import RMSNorm
+from qvltrain.models.layers.stepping import step_linears, step_update
 from qvltrain.models.layers.sublayer import Backward, Context, Mixer, dropped_copies
 from qvltrain.models.shapes import TextShape
-from qvltrain_kernels.decode import decode_attention
+from qvltrain_kernels.decode import DecodeLayout, KVCache, Rotation, decode_attention
 from qvltrain_kernels.rope import rope_triple
-
-
-class KVCache(NamedTuple):
-    prompts: Tensor  # [2, tokens, heads, width], shared by a prompt's completions
-    own: Tensor  # [2, new tokens, sequences, heads, width]
 
 
 class SelfAttention(Mixer):
@@ -31,20 +27,29 @@ class SelfAttention(Mixer):
         self.k_norm = RMSNorm(shape.head_dim, shape.eps) if shape.qk_norm else None
 
     def forward(self, x: Tensor, context: Context, recompute_input: RecomputeInput) -> Tensor:
-        projected = linears(x, self.q_proj, self.k_proj, self.v_proj, recompute_input=recompute_input)
-        heads = [y.unflatten(1, (-1, self.shape.head_dim)) for y in projected]
-        norms = [None if norm is None else norm.weight for norm in (self.q_norm, self.k_norm)]
-        query, key, value = rope_triple(heads, context.cos, context.sin, norms, self.shape.eps)
+        if context.stepping:
+            return self._step(x, context)
+        heads = self._heads(linears(x, self.q_proj, self.k_proj, self.v_proj, recompute_input=recompute_input))
+        query, key, value = rope_triple(heads, context.cos, context.sin, self._norm_weights(), self.shape.eps)
         return self.o_proj(self._attend(query, key, value, context).flatten(1))
 
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor, context: Context) -> Tensor:
+    def _step(self, x: Tensor, context: Context) -> Tensor:
+        query, key, value = self._heads(step_linears(x, self.q_proj, self.k_proj, self.v_proj))
+        rotation = Rotation(context.cos, context.sin, *self._norm_weights(), self.shape.eps)
+        return step_update(self._attend(query, key, value, context, rotation).flatten(1), self.o_proj)
+
+    def _heads(self, projected: Sequence[Tensor]) -> list[Tensor]:
+        return [y.unflatten(1, (-1, self.shape.head_dim)) for y in projected]
+
+    def _norm_weights(self) -> tuple[Tensor | None, Tensor | None]:
+        return (None, None) if self.q_norm is None or self.k_norm is None else (self.q_norm.weight, self.k_norm.weight)
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, context: Context, rotation: Rotation | None = None) -> Tensor:
+        """Queries and keys come rotated, unless a decoding step leaves that to its kernel."""
         if context.decoding is not None:
             cache, place = context.decoding.caches[self.layer], context.decoding.place
-            if not isinstance(place, Tensor):
-                newest = place.newest[None, :, None, None].expand(1, *key.shape)
-                cache.own[0].scatter_(0, newest, key[None])
-                cache.own[1].scatter_(0, newest, value[None])
-                return decode_attention(query, cache.prompts, cache.own, place)
+            if isinstance(place, DecodeLayout):
+                return decode_attention(query, key, value, cache, place, rotation)
             cache.prompts[0].index_copy_(0, place, key[: len(place)])
             cache.prompts[1].index_copy_(0, place, value[: len(place)])
         ranks = 1 if context.sequence_group is None else context.sequence_group.size
@@ -81,5 +86,5 @@ class SelfAttention(Mixer):
         return 2 * self.key_width
 
     def decode_cache(self, prompt_tokens: int, sequences: int, new_tokens: int) -> KVCache:
-        empty, heads = self.o_proj.weight.new_empty, (self.shape.kv_heads, self.shape.head_dim)
-        return KVCache(empty(2, prompt_tokens, *heads), empty(2, new_tokens, sequences, *heads))
+        empty, heads, width = self.o_proj.weight.new_empty, self.shape.kv_heads, self.shape.head_dim
+        return KVCache(empty(2, prompt_tokens, heads, width), empty(2, sequences, heads, new_tokens, width))

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qvltrain.models.layers.linear import Linear, RecomputeInput, linears
+from qvltrain.models.layers.stepping import step_swiglu, step_update
 from qvltrain.models.layers.sublayer import Backward, Context, Sublayer, dropped_copies
 from qvltrain_kernels.swiglu import swiglu
 
@@ -24,14 +25,17 @@ class Widths(Protocol):
 
 
 class SwiGLU(Sublayer):
-    def __init__(self, shape: Widths, last: bool = False, bias: bool = False) -> None:
+    def __init__(self, shape: Widths, last: bool = False, bias: bool = False, ends_block: bool = False) -> None:
+        """With `ends_block`, the output goes straight to the next norm."""
         super().__init__()
-        self.shape, self.last = shape, last
+        self.shape, self.last, self.ends_block = shape, last, ends_block
         self.gate_proj = Linear(shape.hidden, shape.mlp, bias)
         self.up_proj = Linear(shape.hidden, shape.mlp, bias)
         self.down_proj = Linear(shape.mlp, shape.hidden, bias)
 
     def forward(self, x: Tensor, context: Context, recompute_input: RecomputeInput) -> Tensor:
+        if self.ends_block and context.stepping:
+            return step_update(step_swiglu(x, self.gate_proj, self.up_proj), self.down_proj)
         wanted = context.wanted
         if wanted is None or not self.last:
             return self._run(x, recompute_input)

@@ -68,6 +68,11 @@ class Context:
     picks: Tensor | None = None
     tile: slice = field(default_factory=lambda: slice(None))  # The tokens that an MLP is given.
 
+    @property
+    def stepping(self) -> bool:
+        """Whether the pass is one new token for each sequence."""
+        return self.decoding is not None and isinstance(self.decoding.place, DecodeLayout)
+
     def mix(self, function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
         """Apply a causal `function` to whole sequences, as `segments` lays them out, and to this rank's heads.
 

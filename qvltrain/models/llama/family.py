@@ -52,4 +52,4 @@ class Llama(ModelFamily):
         return Decoder(shape, blocks, RMSNorm(shape.hidden, shape.eps))
 
     def build_mlp(self, shape: TextShape, layer: int) -> Sublayer:
-        return SwiGLU(shape, last=layer == shape.layers - 1)
+        return SwiGLU(shape, last=layer == shape.layers - 1, ends_block=True)

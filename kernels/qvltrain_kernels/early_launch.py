@@ -1,0 +1,53 @@
+"""Programmatic dependent launch: from Hopper on, a kernel may start while the one before it still runs.
+
+A decoding step is hundreds of kernels of a few microseconds, so the gaps between them would be much of its time. A
+kernel that is launched early must call `await_inputs` before it reads what an earlier kernel wrote, or writes anything.
+"""
+
+import functools
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+
+@functools.cache
+def launches_early(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+
+
+def launch_options(device: torch.device) -> dict[str, bool]:
+    early = launches_early(device)
+    return {"EARLY": early, "launch_pdl": early}
+
+
+@triton.jit
+def await_inputs(EARLY: tl.constexpr) -> None:
+    if EARLY:
+        gdc_wait()
+
+
+@triton.jit
+def launch_next(EARLY: tl.constexpr) -> None:
+    """The next kernel starts once every program has come here."""
+    if EARLY:
+        gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(first: tl.tensor, rows: tl.tensor, stride: tl.tensor, count: tl.tensor, EARLY: tl.constexpr) -> None:
+    """Have the L2 cache fetch the first `count` elements of each row, a thread for each, in multiples of 16 bytes."""
+    if EARLY:
+        size: tl.constexpr = first.dtype.element_ty.primitive_bitwidth // 8
+        tl.inline_asm_elementwise(
+            """{
+            .reg .pred wanted; .reg .u32 row; .reg .u64 address;
+            mov.u32 row, %tid.x;
+            setp.lt.u32 wanted, row, $2;
+            setp.gt.and.u32 wanted, $4, 0, wanted;
+            mad.wide.u32 address, row, $3, $1;
+            @wanted cp.async.bulk.prefetch.L2.global [address], $4;
+            }""",
+            "=r,l,r,r,r", [first, rows, stride * size, count * size // 16 * 16], tl.int32, is_pure=False, pack=1,
+        )  # fmt: skip
