@@ -152,7 +152,15 @@ def _options(kind: str, x: Tensor, rows: int, splits: int) -> dict[str, int]:
     outputs, block, warps, stages, prefetched, late = TILES[kind]
     options = launch_options(x.device)
     ahead = min(x.shape[1] // splits, prefetched // (2 * rows * splits) // 64 * 64)
-    return {"OUTPUTS": outputs, "BLOCK": block, "ahead": ahead, "late": late, "num_warps": warps, "num_stages": stages, **options}
+    return {
+        "OUTPUTS": outputs,
+        "BLOCK": block,
+        "ahead": ahead,
+        "late": late,
+        "num_warps": warps,
+        "num_stages": stages,
+        **options,
+    }
 
 
 def _project(kind: str, x: Tensor, projections: Sequence[Projection], y: Tensor) -> Tensor:

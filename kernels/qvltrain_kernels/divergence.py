@@ -70,7 +70,9 @@ def _losses_in_slices_(
 ) -> tuple[Tensor, Tensor]:
     size = _slice_tokens(logits.shape[1])
     results = [
-        _losses_(logits[part], teacher_logits[part], labels[part], None if weights is None else weights[part], divergence)
+        _losses_(
+            logits[part], teacher_logits[part], labels[part], None if weights is None else weights[part], divergence
+        )
         for part in (slice(start, start + size) for start in range(0, len(logits), size))
     ]
     losses, divergences = map(torch.cat, zip(*results))

@@ -60,7 +60,10 @@ def _divergences(
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     logits, teacher_logits = logits + row * VOCABULARY, teacher_logits + row * SHARED
-    teacher, student = _normaliser(teacher_logits, scale, SHARED, 4 * BLOCK), _normaliser(logits, scale, SHARED, 4 * BLOCK)
+    teacher, student = (
+        _normaliser(teacher_logits, scale, SHARED, 4 * BLOCK),
+        _normaliser(logits, scale, SHARED, 4 * BLOCK),
+    )
     from_teacher, from_student = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
     for start in range(0, SHARED, BLOCK):
         column = start + tl.arange(0, BLOCK)

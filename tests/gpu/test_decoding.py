@@ -26,7 +26,9 @@ def wide_model(tmp_path_factory):
 
 @pytest.mark.parametrize("settings", [{}, {"lora": LoraConfig(rank=8)}, {"lora": LoraConfig(use_dora=True)}], ids=str)
 def test_the_fused_step_samples_with_the_probabilities_of_a_float32_pass(wide_model, settings, monkeypatch):
-    engine, exact = (direct.build_engine(wide_model, DEVICE, dtype, **settings) for dtype in (torch.bfloat16, torch.float32))
+    engine, exact = (
+        direct.build_engine(wide_model, DEVICE, dtype, **settings) for dtype in (torch.bfloat16, torch.float32)
+    )
     torch.manual_seed(0)
     for (name, value), wide in zip(engine.model.named_parameters(), exact.model.parameters(), strict=True):
         wide.data.copy_(value.data.normal_(std=0.02) if "lora_B" in name else value.data)

@@ -75,7 +75,7 @@ class Episode:
         """Depends on which completion and turn this is, and not on the rank that samples it."""
         return int(np.random.SeedSequence([*self.seed, len(self.replies)]).generate_state(1)[0])
 
-    def add_reply(self, completion: Completion) -> Reply:
+    def add_reply(self, completion: Completion) -> None:
         self.replies.append(list(completion.ids))
         self.truncated = not completion.finished
         self.before_reply = self.context
@@ -89,10 +89,13 @@ class Episode:
         else:
             text = self.template.reply_prefix(self.prompt.conversation) + text
             messages.append({"role": "assistant", "content": text})
-        self.text = messages[-1]["content"]
+        self.text, self.added_text = messages[-1]["content"], text
         self._note_request()
-        log_probs = {"content": [{"logprob": value} for value in completion.log_probs]}
-        return Reply(ReplyMessage(text), list(completion.ids), self.finish_reason, log_probs)
+
+    def last_reply(self) -> Reply:
+        """As a scheduler sees it. Its dict for each token is too slow to build where there is none."""
+        log_probs = {"content": [{"logprob": value} for value in self.reply.values["sampled"].tolist()]}
+        return Reply(ReplyMessage(self.added_text), list(self.replies[-1]), self.finish_reason, log_probs)
 
     @property
     def finish_reason(self) -> str:

@@ -12,7 +12,7 @@ from qvltrain.data.chat.template import Template
 from qvltrain.errors import RowError
 from qvltrain.generation.engine import RolloutEngine
 from qvltrain.generation.episodes.episode import Episode
-from qvltrain.generation.episodes.scheduler import MultiTurnScheduler, Reply
+from qvltrain.generation.episodes.scheduler import MultiTurnScheduler
 from qvltrain.generation.generate import Request
 from qvltrain.generation.sampling import Sampling
 from qvltrain.generation.user_code import UserCode, UserCodeError
@@ -41,7 +41,8 @@ class Turns:
         active = list(episodes)
 
         def turn() -> int:
-            active[:] = self._answer(active, self._generate(active))
+            self._generate(active)
+            active[:] = self._answer(active)
             return len(active)
 
         if self.scheduler is not None:
@@ -49,14 +50,15 @@ class Turns:
         while any(mesh.together(turn)):
             pass
 
-    def _generate(self, episodes: list[Episode]) -> list[Reply]:
+    def _generate(self, episodes: list[Episode]) -> None:
         alike = [list(group) for _, group in itertools.groupby(episodes, key=lambda episode: id(episode.context))]
         requests = [
             Request(group[0].context, [episode.next_seed() for episode in group], group[0].prompt.row)
             for group in alike
         ]
         completions = itertools.chain.from_iterable(self.engine.generate(requests, self.sampling))
-        return [episode.add_reply(completion) for episode, completion in zip(episodes, completions, strict=True)]
+        for episode, completion in zip(episodes, completions, strict=True):
+            episode.add_reply(completion)
 
     def _start(self, episodes: list[Episode]) -> None:
         if not episodes:
@@ -67,11 +69,11 @@ class Turns:
         for episode in episodes:
             self._checked(episode, "on_trajectory_start", episode.follow_request)
 
-    def _answer(self, episodes: list[Episode], replies: list[Reply]) -> list[Episode]:
+    def _answer(self, episodes: list[Episode]) -> list[Episode]:
         """Let the scheduler respond, and return the episodes that go on."""
         if self.scheduler is None:
             return []
-        calls = [(e, e.request, reply, len(e.replies)) for e, reply in zip(episodes, replies)]
+        calls = [(e, e.request, e.last_reply(), len(e.replies)) for e in episodes]
         ends = [end or {} for end in self._each("on_turn_end", calls)]
         for episode, end in zip(episodes, ends):
             self._checked(episode, "on_turn_end", functools.partial(_take_result, episode, end))

@@ -44,7 +44,9 @@ class SelfAttention(Mixer):
     def _norm_weights(self) -> tuple[Tensor | None, Tensor | None]:
         return (None, None) if self.q_norm is None or self.k_norm is None else (self.q_norm.weight, self.k_norm.weight)
 
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor, context: Context, rotation: Rotation | None = None) -> Tensor:
+    def _attend(
+        self, query: Tensor, key: Tensor, value: Tensor, context: Context, rotation: Rotation | None = None
+    ) -> Tensor:
         """Queries and keys come rotated, unless a decoding step leaves that to its kernel."""
         if context.decoding is not None:
             cache, place = context.decoding.caches[self.layer], context.decoding.place
