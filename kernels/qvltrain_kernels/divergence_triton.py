@@ -21,7 +21,7 @@ def _scaled(logits: tl.tensor, column: tl.tensor, scale: float, COLUMNS: tl.cons
 @triton.jit
 def _normaliser(logits: tl.tensor, scale: float, COLUMNS: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
     """The largest scaled logit and the log-sum relative to it, apart, as their sum would round the latter."""
-    largest, total = ABSENT, 0.0
+    largest, total = float("-inf"), 0.0
     for start in range(0, COLUMNS, BLOCK):
         values = _scaled(logits, start + tl.arange(0, BLOCK), scale, COLUMNS)
         new_largest = tl.maximum(largest, tl.max(values))
