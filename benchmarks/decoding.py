@@ -6,6 +6,7 @@ Only MODEL's description is read. Weights and caches are random.
 """
 
 import argparse
+import itertools
 import statistics
 from collections.abc import Callable
 
@@ -23,7 +24,7 @@ REPEATS = 9
 
 def random_decoder(path: str, lora_rank: int = 0, layers: int | None = None) -> Network:
     config = ModelConfig(path, lora=LoraConfig(rank=lora_rank) if lora_rank else None)
-    model = Blueprint(config).build(torch.bfloat16)
+    model = Blueprint(config).build().to(torch.bfloat16)
     model.visual, model.language.layers, model.ops = None, model.language.layers[:layers], pointwise.fused()
     for value in model.to_empty(device="cuda").parameters():
         value.normal_(mean=float(value.ndim == 1), std=0.02)
@@ -48,7 +49,7 @@ def milliseconds(work: Callable[[], object]) -> list[float]:
         work()
         event.record()
     torch.cuda.synchronize()
-    return [start.elapsed_time(end) for start, end in zip(events, events[1:])]
+    return [start.elapsed_time(end) for start, end in itertools.pairwise(events)]
 
 
 def report(slots: Slots, generated: int) -> None:

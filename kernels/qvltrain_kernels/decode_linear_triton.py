@@ -5,6 +5,7 @@ partial sums, which the norm after it adds up. While a program waits for its tok
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import triton
@@ -24,7 +25,7 @@ MAX_SPLITS = 8
 @triton.jit
 def _tiles(projection: Projection, outputs: tl.tensor, INPUTS: tl.constexpr, RANK: tl.constexpr) -> tl.tuple:
     """The rows that the tokens are multiplied with: the weight's, and an adapter's. A low rank's are repeated."""
-    tiles = (projection.weight + outputs.to(tl.int64)[None, :] * INPUTS,)
+    tiles: tl.tuple = (projection.weight + outputs.to(tl.int64)[None, :] * INPUTS,)
     if RANK > 0:
         ranks = tl.arange(0, max(16, triton.next_power_of_2(RANK))) % RANK
         tiles += (projection.lora_a + ranks[None, :] * INPUTS,)
@@ -36,12 +37,13 @@ def _products(
     x: tl.tensor, exists: tl.tensor, tiles: tl.tuple, first: tl.tensor, COUNT: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tuple:
     """The tokens times each tile, over `COUNT` inputs from `first` on."""
-    sums = ()
+    sums: tl.tuple = ()
     for number in tl.static_range(len(tiles)):
         sums += (tl.zeros([TOKENS, tiles[number].shape[1]], tl.float32),)
     for start in range(0, COUNT, BLOCK):
         inputs = first + start + tl.arange(0, BLOCK)
-        tokens, added = tl.load(x + inputs[None, :], exists, other=0.0), ()
+        tokens = tl.load(x + inputs[None, :], exists, other=0.0)
+        added: tl.tuple = ()
         for number in tl.static_range(len(tiles)):
             added += (tl.dot(tokens, tl.load(tiles[number] + inputs[:, None]), sums[number]),)
         sums = added
@@ -139,8 +141,8 @@ def _decode_norm(
 
 def _filled(projection: Projection) -> Projection:
     """Triton 3.6 takes no None in a tuple, so the weight stands in for what is absent, and is not read there."""
-    weight, *optional, scale = projection
-    return Projection(weight, *(weight if part is None else part for part in optional), float(scale))
+    absent: dict[str, Any] = {name: projection.weight for name, part in projection._asdict().items() if part is None}
+    return projection._replace(lora_scale=float(projection.lora_scale), **absent)
 
 
 def _ranks_and_biased(projections: Sequence[Projection]) -> tuple[tuple[int, ...], tuple[bool, ...]]:

@@ -58,8 +58,9 @@ def _decode(
     cos: tl.tensor, sin: tl.tensor, query_norm: tl.tensor, key_norm: tl.tensor, eps: float,
     prompt_keys: tl.tensor, prompt_values: tl.tensor, own_keys: tl.tensor, own_values: tl.tensor,
     starts: tl.tensor, lengths: tl.tensor, newest: tl.tensor, partials: tl.tensor, log_sums: tl.tensor,
-    sequences: int, places: int, ahead: int, KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, TEAM: tl.constexpr, SPLITS: tl.constexpr,
-    DIM: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
+    sequences: int, places: int, ahead: int, KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, TEAM: tl.constexpr,
+    SPLITS: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     head, sequence, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
@@ -134,25 +135,34 @@ def _decode_merge(
     tl.store(outputs + head * DIM + column, output, column < DIM)
 
 
+def _tiling(width: int, element_size: int) -> dict[str, int | None]:
+    """Wider heads and float32 would spill under the limit on registers. Float32 would also outgrow shared memory."""
+    half = element_size == 2
+    return {
+        "BLOCK": max(16, KEY_TILE_BYTES // (max(width, 128) * element_size)),
+        "num_warps": WARPS,
+        "num_stages": STAGES if half else 2,
+        "maxnreg": REGISTERS if half and width <= 128 else None,
+    }
+
+
 def decode_attention(
     query: Tensor, key: Tensor, value: Tensor, cache: KVCache, layout: DecodeLayout, rotation: Rotation | None
 ) -> Tensor:
     query, key, value = map(dense_heads, (query, key, value))
-    (sequences, heads, dim), key_heads, options = query.shape, key.shape[1], launch_options(query.device)
-    group, width = heads // key_heads, max(16, power_of_two(dim))
+    (sequences, heads, dim), (key_heads, places) = query.shape, cache.own.shape[2:4]
+    group, width, options = heads // key_heads, max(16, power_of_two(dim)), launch_options(query.device)
     team = max(1, TILE_ROWS // group)
     room = RESIDENT_PROGRAMS * multiprocessors(query.device) // (sequences * key_heads)
-    splits = min(MAX_SPLITS, power_of_two(room + 1) // 2 or 1)
+    splits = min(MAX_SPLITS, 1 << max(0, room.bit_length() - 1))
     partials = query.new_empty(sequences, heads, team * splits, dim, dtype=float32)
     log_sums, output = partials.new_empty(partials.shape[:3]), query.new_empty(query.shape)
-    block = max(16, KEY_TILE_BYTES // (max(width, 128) * query.element_size()))
-    places = cache.own.shape[3]
     ahead = min(places, PREFETCHED_BYTES // (2 * key.numel() * key.element_size()))
     _decode[key_heads, sequences, splits](
-        query, key, value, query.stride(0), key.stride(0), value.stride(0), *(rotation or (None, None, None, None, 0.0)),
-        *cache.prompts, *cache.own, *layout, partials, log_sums, sequences, places, ahead,
-        key_heads, group, team, splits, dim, max(TILE_ROWS, power_of_two(group)), width, block,
-        num_warps=WARPS, num_stages=STAGES if query.element_size() == 2 else 2, maxnreg=REGISTERS if width <= 128 and query.element_size() == 2 else None, **options,
+        query, key, value, query.stride(0), key.stride(0), value.stride(0),
+        *(rotation or (None, None, None, None, 0.0)), *cache.prompts, *cache.own, *layout, partials, log_sums,
+        sequences, places, ahead, key_heads, group, team, splits, dim, max(TILE_ROWS, power_of_two(group)), width,
+        **_tiling(width, query.element_size()), **options,
     )  # fmt: skip
     parts = power_of_two(team * splits)
     _decode_merge[heads, sequences](
