@@ -20,6 +20,10 @@ class Segments:
     def longest(self) -> int:
         return max(self.lengths)
 
+    def followed_by(self, length: int) -> "Segments":
+        """With one more segment, which sees no other."""
+        return Segments([*self.lengths, length])
+
     def offsets(self, device: torch.device) -> Tensor:
         """int32 [segments + 1]"""
         return self._table(device)

@@ -31,6 +31,9 @@ class Branches(Segments):
         parents = [by_end.get(prefix_ends.get(start, start)) for start, _ in spans]
         return cls([end - start for start, end in spans], parents=parents)
 
+    def followed_by(self, length: int) -> "Branches":
+        return Branches([*self.lengths, length], parents=[*self.parents, None])
+
     def host_table(self, size: int | None = None, work: str = "all") -> Tensor:
         """Its last column holds links.
 

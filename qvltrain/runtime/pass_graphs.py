@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from qvltrain.models.inputs import MicroBatch, PassSize, Pictures
+from qvltrain.models.layers.attention import SelfAttention
+from qvltrain.models.layers.backends import takes_branches
 from qvltrain.models.layers.linear import Adaptable
 from qvltrain.models.network import Head, Network
 from qvltrain.runtime.replay import FixedSegments, Replay, Stage, Work, pad_into
@@ -43,6 +45,11 @@ class PassGraphs:
         self.trained = {name: value for name, value in model.language.named_parameters() if value.requires_grad}
         tower = model.visual
         self.replays_tower = tower is not None and tower.replayable and not _trains(tower)
+        # An expansion's size would be one more for which to record.
+        self.follows_branches = all(
+            isinstance(mixer, SelfAttention) and takes_branches(model.attention, mixer.shape.head_dim)
+            for mixer in model.language.mixers()
+        )
         self.replays: dict[Hashable, Replay] = {}
         self.buffers: dict[Hashable, Tensor] = {}
         self.newest: Callable[[], Any] = lambda: None  # the newest pass's autograd node, while it lives
@@ -55,7 +62,7 @@ class PassGraphs:
     def takes(self, batch: MicroBatch) -> bool:
         small = batch.size.tokens < self.limit.tokens and batch.size.patches < max(1, self.limit.patches)
         pool_is_free = getattr(self.newest(), "replay", None) is None
-        plain = self.model.training and batch.sharing is None
+        plain = self.model.training and (batch.sharing is None or self.follows_branches)
         return small and pool_is_free and plain and self._hooks() == self.own_hooks
 
     def forward(self, batch: MicroBatch, head: Head) -> Any:
@@ -65,7 +72,8 @@ class PassGraphs:
             features = model.features(batch.pictures, self._encode if self.replays_tower else model.encode)
             inputs |= {"slots": batch.pictures.slots, "features": features}
         trained = self.trained if torch.is_grad_enabled() else {}
-        hidden = self._replayed(self._language, inputs, batch.segments, size, self.limit.tokens, trained)
+        segments = batch.segments if batch.sharing is None else batch.sharing.branches
+        hidden = self._replayed(self._language, inputs, segments, size, self.limit.tokens, trained)
         if hidden.grad_fn is not None:
             self.newest = weakref.ref(hidden.grad_fn)
         return head(hidden, model.head_weight)
@@ -106,7 +114,7 @@ class PassGraphs:
         shapes = tuple((name, values.shape, values.requires_grad) for name, values in padded.items())
         key = shapes, most, bool(trained), tuple((layer.lora_scale, layer.lora_dropout) for layer in self.adaptable)
         replay = self.replays.get(key) or Replay(stage, padded, FixedSegments(size, most), trained)
-        replay.segments.set(segments.lengths)
+        replay.segments.set(segments)
         if key not in self.replays:
             replay.record(self.record)
             self.replays[key] = replay

@@ -20,20 +20,21 @@ class FixedSegments(Segments):
 
     def __init__(self, tokens: int, most: int) -> None:
         super().__init__([tokens])
-        self.tokens, self.most = tokens, most
+        self.tokens, self.most, self.layout = tokens, most, Segments([tokens])
 
     @property
     def longest(self) -> int:
         return self.tokens
 
-    def set(self, lengths: list[int]) -> None:
+    def set(self, segments: Segments) -> None:
         """The padding, of which there must be some, is a segment of its own."""
-        self.lengths = [*lengths, self.tokens - sum(lengths)]
+        self.layout = segments.followed_by(self.tokens - sum(segments.lengths))
+        self.lengths = self.layout.lengths
         for (_, *kind), table in self.tables.items():
             table.copy_(self.host_table(*kind), non_blocking=True)
 
     def host_table(self, size: int | None = None, work: str = "all") -> Tensor:
-        table = super().host_table(size, work)
+        table = self.layout.host_table(size, work)
         if size is None:
             return F.pad(table, (0, self.most + 1 - len(table)), value=self.tokens)
         return F.pad(table, (0, 0, 0, self.tokens // size + self.most - len(table)))

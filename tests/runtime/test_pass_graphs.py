@@ -15,7 +15,7 @@ from qvltrain.runtime.recorder import Recorder
 from qvltrain.runtime.replay import FixedSegments
 from qvltrain_kernels.attention import Segments
 from tests.support import SGD, direct, make_config, metrics, mixed_rows, relative_error, write_picture, write_rows
-from tests.support.preference import verdict_rows
+from tests.support.preference import pair_rows, verdict_rows
 from tests.support.tuning import EVERYTHING
 
 GPU, SLOW = pytest.mark.gpu, pytest.mark.slow
@@ -28,10 +28,12 @@ CASES = {
     "fp8": {"model": {"fp8": True}, "batch": {"rows": 4, "micro_tokens": 400}},
     "fp8 lora": {"model": LORA | {"fp8": True}},
     "kto": {"task": "kto", "model": LORA},
+    "shared prefixes": {"task": "dpo", "model": LORA, "dpo": {"rpo_alpha": 1.0}},
     "gradient cache": {"task": "embedding", "model": LORA, "batch": {"rows": 4, "micro_tokens": 2000}},
 }
 ROWS = {
     "sft": lambda folder: mixed_rows(folder, 12),
+    "dpo": lambda folder: pair_rows(folder, 12),
     "kto": lambda folder: verdict_rows(folder, 12),
     "embedding": lambda folder: [
         {"anchor": f"word {n} " * 50, "positive": {"image": write_picture(folder / f"{n}.png", 700, 500, n)}}
@@ -134,7 +136,7 @@ def test_fixed_tables_stay_in_place_and_hold_every_block(lengths, size):
     assert sum(lengths) < tokens <= max(sum(lengths) + 128, sum(lengths) * 1.125)
     fixed, plain = FixedSegments(tokens, 8), Segments([*lengths, tokens - sum(lengths)])
     blocks, offsets = fixed.blocks(cpu, size, "before"), fixed.offsets(cpu)
-    fixed.set(lengths)
+    fixed.set(Segments(lengths))
     assert set(map(tuple, blocks.tolist())) - {(0, 0, 0, 0)} == set(
         map(tuple, plain.blocks(cpu, size, "before").tolist())
     )
