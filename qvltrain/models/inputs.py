@@ -76,11 +76,11 @@ class Targets(Tensors):
 class Sharing(Tensors):
     """Between a stream that holds shared prefixes once and its expansion, in which every sequence is whole."""
 
+    branches: Branches  # the stream's own layout, for kernels that need no expansion
     sources: Tensor  # for each place of the expansion, its token in the stream
     places: Tensor  # for each token of the stream, its first place in the expansion
     copies: Tensor  # all places, in the order of their tokens
     first_copies: Tensor  # for each token, where its places start in `copies`
-    branches: Branches  # the stream's own layout, for kernels that need no expansion
 
 
 @dataclass

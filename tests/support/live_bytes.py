@@ -99,6 +99,6 @@ def _batch(size: PassSize, labels, vision):
         pictures = Pictures(pixels, geometry, Segments([patches]), [(1, patches // 4)], [0], features, [], [], features)
     targets = Targets(empty(labels), empty(labels), empty(labels, dtype=torch.float32), None, None, {})
     tables = empty(expanded), empty(tokens), empty(expanded), empty(tokens)
-    sharing = Sharing(*tables, Branches.of([tokens], [0])) if expanded else None
+    sharing = Sharing(Branches.of([tokens], [0]), *tables) if expanded else None
     segments = Segments([expanded or tokens])
     return MicroBatch(empty(tokens), empty(tokens, 3), segments, pictures, targets, [], tokens, size, sharing)

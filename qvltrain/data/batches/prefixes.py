@@ -56,4 +56,4 @@ def sharing_of(lengths: Sequence[int], shared: Sequence[int]) -> Sharing | None:
     copies = np.argsort(sources, kind="stable")
     first_copies = np.searchsorted(sources[copies], np.arange(tokens))
     tables = map(torch.from_numpy, (sources, copies[first_copies], copies, first_copies))
-    return Sharing(*tables, branches=Branches.of(lengths, shared))
+    return Sharing(Branches.of(lengths, shared), *tables)
