@@ -95,7 +95,7 @@ def test_values_and_gradients(size, adapted):
 
 def test_the_unfused_path_of_dropout():
     """At a rate that drops nothing. Each of its steps rounds, which in bf16 would hide a small fault."""
-    dtype, (x, picks, weights) = torch.float16 if DTYPE == torch.bfloat16 else DTYPE, draw(40, 32)
+    dtype, (x, picks, weights) = torch.float16 if torch.bfloat16 == DTYPE else DTYPE, draw(40, 32)
     layer = build(32, 24, 4).to(dtype)
     layer.down_proj.lora_dropout = 1e-12
     assert_matches_formula(layer, x.to(dtype), picks, weights.to(dtype))
