@@ -61,7 +61,8 @@ def test_8b_in_nf4_takes_under_7_gib(model_8b):
     # The decoder's projections at 4.127 bits; the embedding, the head, the tower and the adapter at 16.
     projections = 36 * 4096 * (2 * 4096 + 2 * 1024 + 3 * 12288)
     rest = described(model_8b, *NF4)[1].counts().total() - projections
-    assert memory.resident == pytest.approx(projections * 4.127 / 8 + 2 * rest, rel=1e-4)
+    assert memory.resident + memory.host == pytest.approx(projections * 4.127 / 8 + 2 * rest, rel=1e-4)
+    assert memory.host == 2 * 151936 * 4096  # the embedding
     assert memory.resident < 7 * GIB
     assert memory.transient == 4096 * 12288 * (2 + 4 / 64)
 
