@@ -15,6 +15,8 @@ from qvltrain_kernels.rope import rope_triple
 
 
 class SelfAttention(Mixer):
+    replayable = True
+
     def __init__(self, shape: TextShape, layer: int) -> None:
         super().__init__()
         self.shape, self.layer, self.heads = shape, layer, shape.heads
