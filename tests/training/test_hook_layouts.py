@@ -12,7 +12,7 @@ from tests.support.parallel import UnevenJob
 LAYOUTS = {
     "ddp": {"strategy": "ddp"},
     "fsdp": {"strategy": "fsdp"},
-    "fsdp-sp2": {"strategy": "fsdp", "sequence": 2},
+    "fsdp-sp2": {"strategy": "fsdp", "sequence": 2, "keep": "all"},
     "fsdp-groups": {"strategy": "fsdp", "shard_devices": 2},
 }
 NO_VALIDATION = {"val": []}  # A stop would add one.
