@@ -91,12 +91,12 @@ def test_a_reference_model_adds_its_share_of_the_weights(described):
 
 
 def test_the_time_of_offload_and_of_fp8(described):
-    """Of `sft-2b`, which measured 3.5 times as long with the optimiser on the host, and 10% less in FP8."""
+    """Of `sft-2b`, which measured 1.6 times as long with the optimiser on the host, and 10% less in FP8."""
     plain, offloaded, float8 = (
         plan("sft-2b-full", described / "2b", 1, None, "batch.tokens=32768", *overrides)
         for overrides in ([], ["parallel.offload=optimizer"], ["model.fp8=true"])
     )
-    assert 2.5 < offloaded["step_seconds"] / plain["step_seconds"] < 4
+    assert 1.4 < offloaded["step_seconds"] / plain["step_seconds"] < 1.8
     assert 0.87 < float8["step_seconds"] / plain["step_seconds"] < 0.95
     assert plain["offload_seconds"] == 0 < offloaded["offload_seconds"]
 
