@@ -91,7 +91,7 @@ def test_a_reference_model_adds_its_share_of_the_weights(described):
 
 
 def test_the_time_of_offload_and_of_fp8(described):
-    """Of `sft-2b`, which measured 3.5 times as long with the optimiser on the host, and 10% less in FP8."""
+    """Of `sft-2b`, which measured 3.5 times as long with the optimiser on the host, and 20% less in FP8."""
     plain, offloaded, float8 = (
         plan("sft-2b-full", described / "2b", 1, None, "batch.tokens=32768", *overrides)
         for overrides in ([], ["parallel.offload=optimizer"], ["model.fp8=true"])
