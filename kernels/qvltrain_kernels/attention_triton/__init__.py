@@ -16,16 +16,18 @@ from qvltrain_kernels.attention_triton.forward import _forward
 from qvltrain_kernels.attention_triton.plan import ROWS, Plan, Tiling
 from qvltrain_kernels.rope_triton import dense_heads
 
-HEAD_SIZES = (32, 64, 72, 80, 128, 256)
 KERNELS = _forward, _query_gradient, _key_value_gradients
 FORWARD, QUERY_GRADIENT, KEY_VALUE_GRADIENTS = range(len(KERNELS))
-# For each kernel, by the largest head size that it serves; timed on an H100.
+# For each kernel, by head size; timed on an H100.
 TILINGS = {
-    64: (Tiling(3, 128, 8), Tiling(3, 64, 8), Tiling(3, 64, 8, late=1)),
+    32: (Tiling(3, 128, 8), Tiling(3, 64, 8), Tiling(3, 64, 8, overlapped=False)),
+    64: (Tiling(3, 128, 8, overlapped=False), Tiling(3, 64, 8), Tiling(3, 64, 8, overlapped=False)),
+    72: (Tiling(3, 128, 6, overlapped=False), Tiling(3, 64, 8), Tiling(2, 64, 8)),
     80: (Tiling(2, 128, 8), Tiling(3, 64, 8), Tiling(2, 64, 8)),
     128: (Tiling(2, 128, 5), Tiling(2, 64, 6), Tiling(2, 64, 6)),
     256: (Tiling(2, 64, 5, slots=1), Tiling(2, 64, 3, slots=1), Tiling(2, 64, 4, slots=1, by_gradient=True)),
 }
+HEAD_SIZES = tuple(TILINGS)
 # For the forward pass over Qwen2.5-VL's windows, which would leave half of a larger tile empty.
 WINDOW_HEAD_SIZE, WINDOW_TILING = 80, Tiling(2, 64, 8, slots=4)
 
@@ -57,7 +59,7 @@ class _Launcher:
 def _launcher(
     number: int, heads: int, key_heads: int, dim: int, causal: bool, windows: bool, device: torch.device, _: torch.dtype
 ) -> _Launcher:
-    tiling = WINDOW_TILING if windows else TILINGS[min(size for size in TILINGS if size >= dim)][number]
+    tiling = WINDOW_TILING if windows else TILINGS[dim][number]
     held_heads = key_heads if number == KEY_VALUE_GRADIENTS else heads
     return _Launcher(number, Plan(dim, held_heads, heads // key_heads, causal, *tiling), device)
 

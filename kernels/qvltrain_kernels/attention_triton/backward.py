@@ -165,14 +165,14 @@ def _key_step(
     weights = gl.exp2(tiles.await_inner(PLAN, scores, 1 if KEYS else 0) * PLAN.scale - log_sum)
     if DIAGONAL:
         weights = gl.where(tiles.row_numbers(PLAN)[:, None] <= tiles.column_numbers(PLAN)[None, :], weights, 0.0)
-    if VALUES and not PLAN.late:
+    if VALUES and PLAN.overlapped:
         value_total = tiles.start_sum(PLAN, value_total, weights, grad)
     if KEYS:
-        if PLAN.handoff:
+        if not PLAN.overlapped:
             tiles.keep_order(count)
         delta = _statistic(PLAN, pipeline, count + 1)
-        score_grads = weights * (tiles.await_inner(PLAN, weight_grads, 1 if VALUES and not PLAN.late else 0) - delta)
-    if VALUES and PLAN.late:
+        score_grads = weights * (tiles.await_inner(PLAN, weight_grads, 1 if VALUES and PLAN.overlapped else 0) - delta)
+    if VALUES and not PLAN.overlapped:
         value_total = tiles.start_sum(PLAN, value_total, weights, grad)
     if KEYS:
         key_total = tiles.await_sum(PLAN, tiles.start_sum(PLAN, key_total, score_grads, query))

@@ -74,26 +74,20 @@ def _block(
 def _step(
     PLAN: gl.constexpr, PART: gl.constexpr, pipeline: Pipeline, query: int, state: gl.tuple, last: gl.tensor
 ) -> gl.tuple:
-    """One tile's weights, while the tensor cores apply those of the tile before. Without `last`, the shift stays."""
+    """Computes one tile's weights, and applies those of the tile before. Without `last`, the shift stays."""
     count, output, lanes, shift, pending = state
     pipe.await_tile(PLAN, pipeline, count + 1)
     value = pipe.await_tile(PLAN, pipeline, count)
     pipe.take_baton(PLAN, PART)
-    if PLAN.late == 3:
-        output = tiles.await_sum(PLAN, tiles.start_sum(PLAN, output, pending, value))
-    scores = tiles.start_inner(PLAN, pipeline, query, count + 1)
-    if PLAN.handoff == 1:
-        pipe.pass_baton(PLAN, PART)
-    if PLAN.late != 3:
+    if PLAN.overlapped:
+        scores = tiles.start_inner(PLAN, pipeline, query, count + 1)
         output = tiles.start_sum(PLAN, output, pending, value)
-    if PLAN.handoff != 1:
         pipe.pass_baton(PLAN, PART)
-    scores = tiles.await_inner(PLAN, scores, 0 if PLAN.late >= 2 else 1)
-    if PLAN.late == 2:
-        output = tiles.await_sum(PLAN, output)
-    if PLAN.late == 0:
+        scores = tiles.await_inner(PLAN, scores, 1)
         pipe.release(PLAN, pipeline, count + 1)
-    if PLAN.late >= 2:
+    else:
+        output = tiles.await_sum(PLAN, tiles.start_sum(PLAN, output, pending, value))
+        scores = tiles.await_inner(PLAN, tiles.start_inner(PLAN, pipeline, query, count + 1), 0)
         pipe.release(PLAN, pipeline, count)
         pipe.release(PLAN, pipeline, count + 1)
         tiles.keep_order(count)
@@ -103,12 +97,10 @@ def _step(
         weights, shift, fade = _online_softmax(PLAN, scores, shift, last)
         lanes = tiles.times_rows(lanes, fade)
     lanes += _lane_sums(weights)
-    if PLAN.late < 2:
+    if PLAN.overlapped:
         tiles.keep_order(count)
         output = tiles.await_sum(PLAN, output)
         pipe.release(PLAN, pipeline, count)
-    if PLAN.late == 1:
-        pipe.release(PLAN, pipeline, count + 1)
     if last is not None:
         output = _scaled(output, fade)
     return count + 2, output, lanes, shift, weights.to(pending.dtype)

@@ -193,14 +193,14 @@ def _pair_barrier(operation: str, number: int) -> str:
 
 @gluon.jit
 def take_baton(PLAN: gl.constexpr, PART: gl.constexpr) -> None:
-    """In the forward pass the warpgroups start their matmuls in rotation, which staggers their softmax."""
-    if PLAN.handoff < 2:
+    """In an overlapped forward pass the warpgroups start their matmuls in rotation, which staggers their softmax."""
+    if PLAN.overlapped:
         _execute(_pair_barrier("sync", PART))
 
 
 @gluon.jit
 def pass_baton(PLAN: gl.constexpr, PART: gl.constexpr) -> None:
-    if PLAN.handoff < 2:
+    if PLAN.overlapped:
         _execute(_pair_barrier("arrive", (PART + 1) % PLAN.warpgroups))
 
 

@@ -24,8 +24,7 @@ class Tiling(NamedTuple):
     ring: int  # tiles
     slots: int = 2  # blocks whose held tiles fit at once
     by_gradient: bool = False  # Two warpgroups hold the same keys, one for the keys' gradient and one for the values'.
-    late: int = 0
-    handoff: int = 0
+    overlapped: bool = True  # A warpgroup's sum over values runs beside its own arithmetic, which takes registers.
 
 
 @dataclass(frozen=True)
@@ -41,8 +40,7 @@ class Plan:
     ring: int
     slots: int
     by_gradient: bool
-    late: int
-    handoff: int
+    overlapped: bool
 
     @property
     def main(self) -> int:
