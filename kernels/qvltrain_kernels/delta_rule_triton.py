@@ -8,8 +8,12 @@ In a chunk that starts from the state S, with G the running sum of the log decay
 
 `_solve` makes the first line for all chunks at once, and `_scan` the rest along each row. The scans hold S transposed,
 so that whatever depends on it is a matmul's left factor, which Hopper reads from registers.
+
+In a pipelined loop, use each matmul's result at once. If it only accumulates, and its operand is also read as numbers,
+Triton 3.6 gives the operand a single buffer, and on Hopper refills it without waiting for the matmul.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -24,9 +28,21 @@ from qvltrain_kernels.convolution_triton import CHUNK, WIDTH, convolve, convolve
 CHUNKS_PER_PAGE = tl.constexpr(PAGE // CHUNK.value)
 # A row's states take whole pages. Where that makes them over so many times as large, backward computes them again.
 MOST_KEPT_PADDING = 1.25
-# Value channels at a time, warps, and pipeline stages.
-SCAN, SCAN_BACKWARD, CHUNK_BACKWARD = (32, 4, 3), (64, 4, 2), (32, 4, 3)
-TMA, TMA_BACKWARD = False, False
+
+
+class _Tiling(NamedTuple):
+    """For each kernel, the channels that it takes at a time and its pipeline stages."""
+
+    scan: tuple[int, int]
+    scan_backward: tuple[int, int]
+    chunk_backward: tuple[int, int]
+
+
+@functools.cache
+def _tiling(device: torch.device) -> _Tiling:
+    """The fastest on an H100; elsewhere one that fits 99 KB of shared memory."""
+    hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+    return _Tiling((32, 3), (64, 2), (32, 3)) if hopper else _Tiling((32, 2), (32, 2), (32, 2))
 
 
 @triton.jit
@@ -237,105 +253,6 @@ def _chunk_backward(
     tl.store(weight_terms + tl.num_programs(0) + tl.program_id(0), tl.sum(decay_grad * slope))
 
 
-@triton.jit
-def _tiles(first: tl.tensor, rows: tl.tensor, STRIDE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> Any:
-    """Of a matrix. Past its last row they read zeros and write nothing."""
-    return tl.make_tensor_descriptor(first, [rows, STRIDE], [STRIDE, 1], [ROWS, COLUMNS])
-
-
-@triton.jit
-def _scan_tma(
-    qkv: tl.tensor, matrices: tl.tensor, decays: tl.tensor, rows: tl.tensor,
-    outputs: tl.tensor, states: tl.tensor, last_states: tl.tensor,
-    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, PART: tl.constexpr, STAGES: tl.constexpr,
-) -> None:  # fmt: skip
-    STRIDE: tl.constexpr = (2 * KEY_HEADS + HEADS) * WIDTH
-    dtype: tl.constexpr = qkv.dtype.element_ty
-    row_head, part, i = (
-        tl.program_id(0) // (WIDTH // PART),
-        tl.program_id(0) % (WIDTH // PART) * PART,
-        tl.arange(0, CHUNK),
-    )
-    head = row_head % HEADS
-    start, length, slot = _block(rows, row_head // HEADS, head, HEADS)
-    if length == 0:
-        return
-    count, key_column, column = tl.cdiv(length, CHUNK), head // (HEADS // KEY_HEADS) * WIDTH, head * WIDTH + part
-    heads = _tiles(qkv + start * STRIDE, length, STRIDE, CHUNK, WIDTH)
-    values = _tiles(qkv + start * STRIDE, length, STRIDE, CHUNK, PART)
-    squares = _tiles(matrices + slot * (2 * CHUNK * CHUNK), count * (HEADS * 2 * CHUNK), CHUNK, CHUNK, CHUNK)
-    if outputs is not None:
-        output_tiles = _tiles(outputs + start * (HEADS * WIDTH), length, HEADS * WIDTH, CHUNK, PART)
-    if states is not None:
-        state_tiles = _tiles(states + slot * (WIDTH * WIDTH), count * (HEADS * WIDTH), WIDTH, PART, WIDTH)
-    state = tl.zeros([PART, WIDTH], tl.float32)
-    for chunk in tl.range(count, num_stages=STAGES):
-        token, fades = chunk * CHUNK, decays + (slot + chunk * HEADS) * (3 * CHUNK)
-        key = heads.load([token, key_column + KEY_HEADS * WIDTH])
-        value = values.load([token, column + 2 * KEY_HEADS * WIDTH])
-        solved, from_start = squares.load([token * (2 * HEADS), 0]), tl.load(fades + i)[None, :]
-        rounded = state.to(dtype)
-        if states is not None:
-            state_tiles.store([part + chunk * (HEADS * WIDTH), 0], rounded)
-        error = tl.trans(value).to(tl.float32) - tl.dot(rounded, tl.trans(key)) * from_start
-        update = tl.dot(error.to(dtype), tl.trans(solved))
-        if states is not None:
-            values.store([token, column + 2 * KEY_HEADS * WIDTH], tl.trans(update.to(dtype)))
-        if outputs is not None:
-            output = tl.dot(rounded, tl.trans(heads.load([token, key_column]))) * from_start
-            output = tl.dot(update.to(dtype), tl.trans(squares.load([token * (2 * HEADS) + CHUNK, 0])), output)
-            output_tiles.store([token, column], tl.trans(output.to(dtype)))
-        update *= tl.load(fades + CHUNK + i)[None, :]
-        state = tl.dot(update.to(dtype), key, state * tl.load(fades + CHUNK - 1))
-    if last_states is not None:
-        tile = tl.arange(0, WIDTH)[None, :] * WIDTH + part + tl.arange(0, PART)[:, None]
-        tl.store(last_states + row_head.to(tl.int64) * (WIDTH * WIDTH) + tile, state)
-
-
-@triton.jit
-def _scan_backward_tma(
-    output_grads: tl.tensor, qkv: tl.tensor, matrices: tl.tensor, decays: tl.tensor, rows: tl.tensor,
-    grads: tl.tensor, state_grads: tl.tensor,
-    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, PART: tl.constexpr, STAGES: tl.constexpr,
-) -> None:  # fmt: skip
-    """The gradients of the values, and of the state after each chunk."""
-    STRIDE: tl.constexpr = (2 * KEY_HEADS + HEADS) * WIDTH
-    dtype: tl.constexpr = qkv.dtype.element_ty
-    row_head, part, i = (
-        tl.program_id(0) // (WIDTH // PART),
-        tl.program_id(0) % (WIDTH // PART) * PART,
-        tl.arange(0, CHUNK),
-    )
-    head = row_head % HEADS
-    start, length, slot = _block(rows, row_head // HEADS, head, HEADS)
-    if length == 0:
-        return
-    count, key_column, column = tl.cdiv(length, CHUNK), head // (HEADS // KEY_HEADS) * WIDTH, head * WIDTH + part
-    heads = _tiles(qkv + start * STRIDE, length, STRIDE, CHUNK, WIDTH)
-    squares = _tiles(matrices + slot * (2 * CHUNK * CHUNK), count * (HEADS * 2 * CHUNK), CHUNK, CHUNK, CHUNK)
-    output_tiles = _tiles(output_grads + start * (HEADS * WIDTH), length, HEADS * WIDTH, CHUNK, PART)
-    value_tiles = _tiles(grads + start * (3 * HEADS * WIDTH), length, 3 * HEADS * WIDTH, CHUNK, PART)
-    state_tiles = _tiles(state_grads + slot * (WIDTH * WIDTH), count * (HEADS * WIDTH), WIDTH, PART, WIDTH)
-    state_grad = tl.zeros([PART, WIDTH], tl.float32)
-    for turn in tl.range(count, num_stages=STAGES):
-        chunk = count - 1 - turn
-        token, fades = chunk * CHUNK, decays + (slot + chunk * HEADS) * (3 * CHUNK)
-        query, key = heads.load([token, key_column]), heads.load([token, key_column + KEY_HEADS * WIDTH])
-        solved, scores = squares.load([token * (2 * HEADS), 0]), squares.load([token * (2 * HEADS) + CHUNK, 0])
-        grad, from_start = tl.trans(output_tiles.load([token, column])), tl.load(fades + i)[None, :]
-        rounded = state_grad.to(dtype)
-        state_tiles.store([part + chunk * (HEADS * WIDTH), 0], rounded)
-        update_grad = tl.dot(grad, scores, tl.dot(rounded, tl.trans(key)) * tl.load(fades + CHUNK + i)[None, :])
-        value_grad = tl.dot(update_grad.to(dtype), solved)
-        value_tiles.store([token, column + 2 * HEADS * WIDTH], tl.trans(value_grad.to(dtype)))
-        state_grad = tl.dot((grad * from_start).to(dtype), query, state_grad * tl.load(fades + CHUNK - 1))
-        state_grad = tl.dot((value_grad * -from_start).to(dtype), key, state_grad)
-
-
-def _scratch(size: int, alignment: int, stream: int | None) -> Tensor:
-    return torch.empty(size, dtype=torch.int8, device="cuda")
-
-
 class _Chunked(NamedTuple):
     """What backward needs of forward."""
 
@@ -367,12 +284,10 @@ def _forward(
         qkv, b, a, log_rates, biases, chunks, matrices, decays, b.stride(0), key_heads, heads
     )
     states = empty(slots, heads, width, width) if for_backward else None
-    part, warps, stages = SCAN
-    triton.set_allocator(_scratch)
-    (_scan_tma if TMA else _scan)[(len(rows) * heads * width // part,)](
-        qkv, matrices, decays, rows, output, states, last_states, key_heads, heads, part, stages,
-        num_warps=warps,
-    )  # fmt: skip
+    part, stages = _tiling(b.device).scan
+    _scan[(len(rows) * heads * width // part,)](
+        qkv, matrices, decays, rows, output, states, last_states, key_heads, heads, part, stages
+    )
     return _Chunked(qkv, matrices, decays, states)
 
 
@@ -390,25 +305,20 @@ class _DeltaRule(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (channels, b, a, *kept), (filters, log_rates, biases) = ctx.saved_tensors, ctx.weights
         qkv, matrices, decays, states = kept or _forward((channels, b, a), ctx.weights, ctx.segments, None, True)
-        (chunks, rows), (key_heads, heads), grad = (
-            _tables(ctx.segments, b.device),
-            _heads(channels, b),
-            grad.contiguous(),
-        )
+        (chunks, rows), (key_heads, heads) = _tables(ctx.segments, b.device), _heads(channels, b)
         grads, state_grads = qkv.new_empty(len(b), 3, heads, WIDTH.value), torch.empty_like(states)
-        part, warps, stages = SCAN_BACKWARD
-        triton.set_allocator(_scratch)
-        (_scan_backward_tma if TMA_BACKWARD else _scan_backward)[(len(rows) * heads * WIDTH.value // part,)](
-            grad, qkv, matrices, decays, rows, grads, state_grads, key_heads, heads, part, stages, num_warps=warps
+        grad, (part, stages) = grad.contiguous(), _tiling(b.device).scan_backward
+        _scan_backward[(len(rows) * heads * WIDTH.value // part,)](
+            grad, qkv, matrices, decays, rows, grads, state_grads, key_heads, heads, part, stages
         )
         # Side by side, for `linear.py` to take as one, and with each token's at a multiple of 128 bytes.
-        joined = qkv.new_empty(len(b), qkv.shape[1] + 2 * heads + -2 * heads % 64)
-        channels_grad, b_grad, a_grad, _ = joined.split([qkv.shape[1], heads, heads, -2 * heads % 64], dim=1)
+        widths = [qkv.shape[1], heads, heads, -2 * heads % 64]
+        joined = qkv.new_empty(len(b), sum(widths))
+        channels_grad, b_grad, a_grad, _ = joined.split(widths, dim=1)
         terms = decays.new_empty(2, len(chunks), heads)
-        part, warps, stages = CHUNK_BACKWARD
         _chunk_backward[(len(chunks) * heads,)](
             grad, qkv, states, state_grads, decays, b, a, log_rates, biases, chunks, grads, b_grad, terms,
-            b.stride(0), joined.stride(0), key_heads, heads, part, stages, num_warps=warps,
+            b.stride(0), joined.stride(0), key_heads, heads, *_tiling(b.device).chunk_backward,
         )  # fmt: skip
         del state_grads
         trained = ctx.needs_input_grad[5:]

@@ -23,7 +23,7 @@ def graphs_for(config: Config, engine: Engine) -> PassGraphs | None:
         "a GPU": engine.device.type != "cuda",
         "parallel.strategy=ddp": engine.name != "ddp",
         "parallel.sequence=1": engine.mesh.sequence_size > 1,
-        "a dense decoder whose mixers are all attention": model.architecture.text.mixture is not None
+        "a dense decoder, with any DeltaNet in its published shape": model.architecture.text.mixture is not None
         or not all(mixer.replayable for mixer in model.language.mixers()),
         "model.attention=triton or varlen": model.attention not in (attention_by_shape, varlen_attention),
         "model.compile=auto": config.model.compile != "auto",

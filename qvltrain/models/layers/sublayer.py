@@ -135,7 +135,7 @@ class Mixer(Sublayer):
     """The decoder's sublayer in which tokens see earlier ones, which they do through `Context.mix` alone."""
 
     heads: int  # A sequence-parallel group divides these among its ranks.
-    replayable = False  # Whether `Context.attention` is all that reads the segments, as a CUDA graph needs.
+    replayable = False  # Whether it reads the segments from their tables alone, as a CUDA graph needs.
 
     @abstractmethod
     def exchanged(self, ranks: int) -> int:
