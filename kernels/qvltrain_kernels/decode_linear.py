@@ -8,7 +8,7 @@ from torch import Tensor
 from qvltrain_kernels.dispatch import triton_runs_on
 from qvltrain_kernels.linear import Projection
 
-# With more tokens, cuBLAS is as fast.
+# With more tokens, cuBLAS is faster.
 MAX_TOKENS, MAX_RANK = 128, 64
 WIDTH_MULTIPLE = 128
 

@@ -1,11 +1,11 @@
 """Linear maps of a few tokens, whose time is that of reading the weights, and the norm between them.
 
 Every multiprocessor must read its share. A matrix with few rows is therefore split along its inputs too, and gives
-partial sums, which the norm after it adds up. While a program waits for its tokens, it has its first weights fetched.
+partial sums, which the norm after it adds up.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -13,13 +13,24 @@ import triton.language as tl
 from torch import Tensor
 
 from qvltrain_kernels.dispatch import multiprocessors, power_of_two
-from qvltrain_kernels.early_launch import await_inputs, launch_next, launch_options, prefetch
+from qvltrain_kernels.early_launch import await_inputs, launch_next, launch_options
 from qvltrain_kernels.linear import Projection
 
 TOKENS = tl.constexpr(64)  # of a tile
-# For each kind of kernel: a tile's outputs and inputs, warps, stages, and the bytes that all programs prefetch.
-TILES = {"joined": (32, 128, 4, 4, 2**24, 0), "gated": (64, 64, 4, 4, 2**24, 0), "summed": (64, 64, 4, 6, 2**24, 0)}
 MAX_SPLITS = 8
+
+
+class Tiling(NamedTuple):
+    outputs: int
+    inputs: int
+    stages: int
+
+    def options(self, device: torch.device) -> dict[str, int]:
+        return {"OUTPUTS": self.outputs, "BLOCK": self.inputs, "num_stages": self.stages, **launch_options(device)}
+
+
+# Timed on an H100. With adapters of the highest rank they still fit its shared memory.
+JOINED, GATED, IN_PARTS = Tiling(32, 128, 4), Tiling(64, 64, 4), Tiling(64, 64, 6)
 
 
 @triton.jit
@@ -68,23 +79,20 @@ def _finished(
 def _project_tile(
     x: tl.tensor, exists: tl.tensor, projection: Projection, first: tl.tensor, INPUTS: tl.constexpr,
     RANK: tl.constexpr, BIASED: tl.constexpr, SPLITS: tl.constexpr, OUTPUTS: tl.constexpr, BLOCK: tl.constexpr,
-    ahead: int, late: int, EARLY: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     outputs, start = first + tl.arange(0, OUTPUTS), tl.program_id(2) * (INPUTS // SPLITS)
-    prefetch(projection.weight + first.to(tl.int64) * INPUTS + start, OUTPUTS, INPUTS, ahead, EARLY)
     await_inputs(EARLY)
-    if late == 0:
-        launch_next(EARLY)
-    sums = _products(x, exists, _tiles(projection, outputs, INPUTS, RANK), start, INPUTS // SPLITS, BLOCK)
     launch_next(EARLY)
+    sums = _products(x, exists, _tiles(projection, outputs, INPUTS, RANK), start, INPUTS // SPLITS, BLOCK)
     return _finished(projection, sums[0], sums[len(sums) - 1], outputs, tl.program_id(2) == 0, RANK, BIASED)
 
 
-@triton.jit(do_not_specialize=["tokens", "ahead", "late"])
+@triton.jit(do_not_specialize=["tokens"])
 def _decode_project(
     x: tl.tensor, y: tl.tensor, projections: tl.tuple, tokens: int, ENDS: tl.constexpr, RANKS: tl.constexpr,
     BIASED: tl.constexpr, INPUTS: tl.constexpr, SPLITS: tl.constexpr, OUTPUTS: tl.constexpr, BLOCK: tl.constexpr,
-    ahead: int, late: int, EARLY: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """The results lie side by side in y [splits, tokens, outputs]. `ENDS` is 0, and the end of each."""
     token, first = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None], tl.program_id(1) * OUTPUTS
@@ -93,26 +101,22 @@ def _decode_project(
         if (first >= ENDS[number]) & (first < ENDS[number + 1]):
             result = _project_tile(
                 x + token * INPUTS, token < tokens, projections[number], first - ENDS[number],
-                INPUTS, RANKS[number], BIASED[number], SPLITS, OUTPUTS, BLOCK, ahead, late, EARLY,
+                INPUTS, RANKS[number], BIASED[number], SPLITS, OUTPUTS, BLOCK, EARLY,
             )  # fmt: skip
             tl.store(y, result, token < tokens)
 
 
-@triton.jit(do_not_specialize=["tokens", "ahead", "late"])
+@triton.jit(do_not_specialize=["tokens"])
 def _decode_swiglu(
     x: tl.tensor, y: tl.tensor, gate: Projection, up: Projection, tokens: int, WIDTH: tl.constexpr, RANKS: tl.constexpr,
-    BIASED: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, BLOCK: tl.constexpr, ahead: int, late: int,
-    EARLY: tl.constexpr,
+    BIASED: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     token, first = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None], tl.program_id(1) * OUTPUTS
     outputs = first + tl.arange(0, OUTPUTS)
-    prefetch(gate.weight + first.to(tl.int64) * INPUTS, OUTPUTS, INPUTS, ahead, EARLY)
-    prefetch(up.weight + first.to(tl.int64) * INPUTS, OUTPUTS, INPUTS, ahead, EARLY)
     await_inputs(EARLY)
-    if late == 0:
-        launch_next(EARLY)
     gate_tiles, up_tiles = _tiles(gate, outputs, INPUTS, RANKS[0]), _tiles(up, outputs, INPUTS, RANKS[1])
     sums = _products(x + token * INPUTS, token < tokens, gate_tiles + up_tiles, 0, INPUTS, BLOCK)
+    # Only now: on an H100 an earlier start of the next matmul costs a layer 2 microseconds.
     launch_next(EARLY)
     gates = _finished(gate, sums[0], sums[len(gate_tiles) - 1], outputs, True, RANKS[0], BIASED[0])
     ups = _finished(up, sums[len(gate_tiles)], sums[len(sums) - 1], outputs, True, RANKS[1], BIASED[1])
@@ -150,52 +154,37 @@ def _ranks_and_biased(projections: Sequence[Projection]) -> tuple[tuple[int, ...
     return ranks, tuple(one.bias is not None for one in projections)
 
 
-def _options(kind: str, x: Tensor, rows: int, splits: int) -> dict[str, int]:
-    outputs, block, warps, stages, prefetched, late = TILES[kind]
-    options = launch_options(x.device)
-    ahead = min(x.shape[1] // splits, prefetched // (2 * rows * splits) // 64 * 64)
-    return {
-        "OUTPUTS": outputs,
-        "BLOCK": block,
-        "ahead": ahead,
-        "late": late,
-        "num_warps": warps,
-        "num_stages": stages,
-        **options,
-    }
-
-
-def _project(kind: str, x: Tensor, projections: Sequence[Projection], y: Tensor) -> Tensor:
+def _project(tiling: Tiling, x: Tensor, projections: Sequence[Projection], y: Tensor) -> Tensor:
     (splits, tokens, width), ends = y.shape, [0]
     for projection in projections:
         ends.append(ends[-1] + projection.weight.shape[0])
-    _decode_project[-(-tokens // TOKENS.value), width // TILES[kind][0], splits](
+    _decode_project[-(-tokens // TOKENS.value), width // tiling.outputs, splits](
         x.contiguous(), y, tuple(map(_filled, projections)), tokens, tuple(ends), *_ranks_and_biased(projections),
-        x.shape[1], splits, **_options(kind, x, width, splits),
+        x.shape[1], splits, **tiling.options(x.device),
     )  # fmt: skip
     return y
 
 
 def project(x: Tensor, projections: Sequence[Projection]) -> Sequence[Tensor]:
     widths = [projection.weight.shape[0] for projection in projections]
-    return _project("joined", x, projections, x.new_empty(1, len(x), sum(widths)))[0].split(widths, dim=1)
+    return _project(JOINED, x, projections, x.new_empty(1, len(x), sum(widths)))[0].split(widths, dim=1)
 
 
 def project_in_parts(x: Tensor, projection: Projection) -> Tensor:
     """Float32 [parts, tokens, outputs], for `add_rms_norm` to sum."""
-    (width, inputs), (outputs, block, *_) = projection.weight.shape, TILES["summed"]
-    programs = -(-len(x) // TOKENS.value) * width // outputs
+    width, inputs = projection.weight.shape
+    programs = -(-len(x) // TOKENS.value) * width // IN_PARTS.outputs
     most = min(MAX_SPLITS, max(1, multiprocessors(x.device) // programs))
-    splits = next(count for count in range(most, 0, -1) if inputs % (count * block) == 0)
-    return _project("summed", x, [projection], x.new_empty(splits, len(x), width, dtype=torch.float32))
+    splits = next(count for count in range(most, 0, -1) if inputs % (count * IN_PARTS.inputs) == 0)
+    return _project(IN_PARTS, x, [projection], x.new_empty(splits, len(x), width, dtype=torch.float32))
 
 
 def project_swiglu(x: Tensor, gate: Projection, up: Projection) -> Tensor:
     (tokens, inputs), width = x.shape, gate.weight.shape[0]
     y = x.new_empty(tokens, width)
-    _decode_swiglu[-(-tokens // TOKENS.value), width // TILES["gated"][0]](
+    _decode_swiglu[-(-tokens // TOKENS.value), width // GATED.outputs](
         x.contiguous(), y, _filled(gate), _filled(up), tokens, width, *_ranks_and_biased((gate, up)), inputs,
-        **_options("gated", x, 2 * width, 1),
+        **GATED.options(x.device),
     )  # fmt: skip
     return y
 

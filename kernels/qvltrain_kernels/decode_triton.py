@@ -11,17 +11,13 @@ from torch import Tensor, float32
 
 from qvltrain_kernels.decode import DecodeLayout, KVCache, Rotation
 from qvltrain_kernels.dispatch import multiprocessors, power_of_two
-from qvltrain_kernels.early_launch import await_inputs, launch_next, launch_options, prefetch
+from qvltrain_kernels.early_launch import await_inputs, launch_next, launch_options
 from qvltrain_kernels.rope_triton import dense_heads
 
 TILE_ROWS = 16  # the fewest that tensor cores take
 # With tiles of keys this small, a multiprocessor holds so many programs at once.
 KEY_TILE_BYTES, RESIDENT_PROGRAMS = 8192, 4
-WARPS, STAGES = 4, 4
 MAX_SPLITS = 8
-REGISTERS = 128
-# Of all own keys and values, fetched while the programs wait for their queries.
-PREFETCHED_BYTES = 2**24
 
 
 @triton.jit
@@ -52,24 +48,20 @@ def _share(tokens: tl.tensor, number: tl.tensor, shares: tl.tensor) -> tl.tuple:
     return first, tokens * (number + 1) // shares - first
 
 
-@triton.jit(do_not_specialize=["sequences", "places", "ahead"])
+@triton.jit(do_not_specialize=["sequences", "places"])
 def _decode(
     queries: tl.tensor, keys: tl.tensor, values: tl.tensor, query_stride: int, key_stride: int, value_stride: int,
     cos: tl.tensor, sin: tl.tensor, query_norm: tl.tensor, key_norm: tl.tensor, eps: float,
     prompt_keys: tl.tensor, prompt_values: tl.tensor, own_keys: tl.tensor, own_values: tl.tensor,
     starts: tl.tensor, lengths: tl.tensor, newest: tl.tensor, partials: tl.tensor, log_sums: tl.tensor,
-    sequences: int, places: int, ahead: int, KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, TEAM: tl.constexpr,
-    SPLITS: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
+    sequences: int, places: int, KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, TEAM: tl.constexpr, SPLITS: tl.constexpr,
+    DIM: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     head, sequence, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
     member, query_head = sequence // TEAM * TEAM + row // GROUP, head * GROUP + row % GROUP
     exists = (row < TEAM * GROUP) & (member < sequences)
     own = (sequence * KEY_HEADS + head).to(tl.int64) * places * DIM
-    if split == 0:
-        prefetch(own_keys + own, 1, 0, ahead * DIM, EARLY)
-        prefetch(own_values + own, 1, 0, ahead * DIM, EARLY)
     await_inputs(EARLY)
 
     start, length, place = tl.load(starts + sequence), tl.load(lengths + sequence), tl.load(newest + sequence)
@@ -135,15 +127,11 @@ def _decode_merge(
     tl.store(outputs + head * DIM + column, output, column < DIM)
 
 
-def _tiling(width: int, element_size: int) -> dict[str, int | None]:
-    """Wider heads and float32 would spill under the limit on registers. Float32 would also outgrow shared memory."""
-    half = element_size == 2
-    return {
-        "BLOCK": max(16, KEY_TILE_BYTES // (max(width, 128) * element_size)),
-        "num_warps": WARPS,
-        "num_stages": STAGES if half else 2,
-        "maxnreg": REGISTERS if half and width <= 128 else None,
-    }
+def _tiling(width: int, element_size: int) -> dict[str, int]:
+    """Heads of over 128 need the registers of more warps. In float32 more stages would outgrow shared memory."""
+    warps, stages = (4, 2) if element_size > 2 else (4, 4) if width > 128 else (2, 3)
+    block = max(16, KEY_TILE_BYTES // (max(width, 128) * element_size))
+    return {"BLOCK": block, "num_warps": warps, "num_stages": stages}
 
 
 def decode_attention(
@@ -157,11 +145,10 @@ def decode_attention(
     splits = min(MAX_SPLITS, 1 << max(0, room.bit_length() - 1))
     partials = query.new_empty(sequences, heads, team * splits, dim, dtype=float32)
     log_sums, output = partials.new_empty(partials.shape[:3]), query.new_empty(query.shape)
-    ahead = min(places, PREFETCHED_BYTES // (2 * key.numel() * key.element_size()))
     _decode[key_heads, sequences, splits](
         query, key, value, query.stride(0), key.stride(0), value.stride(0),
         *(rotation or (None, None, None, None, 0.0)), *cache.prompts, *cache.own, *layout, partials, log_sums,
-        sequences, places, ahead, key_heads, group, team, splits, dim, max(TILE_ROWS, power_of_two(group)), width,
+        sequences, places, key_heads, group, team, splits, dim, max(TILE_ROWS, power_of_two(group)), width,
         **_tiling(width, query.element_size()), **options,
     )  # fmt: skip
     parts = power_of_two(team * splits)

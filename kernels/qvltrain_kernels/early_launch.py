@@ -33,21 +33,3 @@ def launch_next(EARLY: tl.constexpr) -> None:
     """The next kernel starts once every program has come here."""
     if EARLY:
         gdc_launch_dependents()
-
-
-@triton.jit
-def prefetch(first: tl.tensor, rows: tl.tensor, stride: tl.tensor, count: tl.tensor, EARLY: tl.constexpr) -> None:
-    """Have the L2 cache fetch the first `count` elements of each row, a thread for each, in multiples of 16 bytes."""
-    if EARLY:
-        size: tl.constexpr = first.dtype.element_ty.primitive_bitwidth // 8
-        tl.inline_asm_elementwise(
-            """{
-            .reg .pred wanted; .reg .u32 row; .reg .u64 address;
-            mov.u32 row, %tid.x;
-            setp.lt.u32 wanted, row, $2;
-            setp.gt.and.u32 wanted, $4, 0, wanted;
-            mad.wide.u32 address, row, $3, $1;
-            @wanted cp.async.bulk.prefetch.L2.global [address], $4;
-            }""",
-            "=r,l,r,r,r", [first, rows, stride * size, count * size // 16 * 16], tl.int32, is_pure=False, pack=1,
-        )  # fmt: skip

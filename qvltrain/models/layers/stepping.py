@@ -47,7 +47,7 @@ def step_ops(ops: Pointwise, device: torch.device) -> Pointwise:
 
 
 def _projections(x: Tensor, *layers: Linear) -> list[Projection]:
-    """None for what the kernels do not take: DoRA, and what applies only in training mode."""
+    """Empty for layers that the kernels do not take, such as those with DoRA."""
     projections = [layer.projection() for layer in layers]
     whole = all(layer.adapter_is_fused and layer.lora_magnitude_vector is None for layer in layers)
     return projections if whole and decode_linear.takes(x, projections) else []
