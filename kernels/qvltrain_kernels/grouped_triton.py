@@ -15,7 +15,7 @@ from torch import Tensor
 from qvltrain_kernels.dispatch import power_of_two
 from qvltrain_kernels.groups import TILE_ROWS, Groups, Rows
 from qvltrain_kernels.nf4 import Weight, stretches
-from qvltrain_kernels.tiles_triton import is_hopper, pieces_of, ragged, read, suits_copy_engine, tiled, write
+from qvltrain_kernels.tiles_triton import is_hopper, pieces_of, ragged, read, tiled, write
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 # Up to this width a result is an adapter's, and a kernel's time goes into reading the rows.
@@ -107,16 +107,15 @@ def _grouped_matmul(
     scales: tl.tensor, grad_scales: tl.tensor, alpha: float,
     order: tl.tensor, tiles: tl.tensor, first_tiles: tl.tensor, first_expert: int, end_expert: int,
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, RANK: tl.constexpr, PICKS: tl.constexpr,
-    TRANSPOSED: tl.constexpr, PARTS: tl.constexpr, OVERLAPS: tl.constexpr,
+    TRANSPOSED: tl.constexpr, PARTS: tl.constexpr, SCALED: tl.constexpr, OVERLAPS: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, PIECE: tl.constexpr, STEP: tl.constexpr, RANK_STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     """`weight` starts at `first_expert`. With PICKS, `rows` are the tokens'. Two PARTS are gate and up, for SwiGLU.
 
-    If it OVERLAPS, a tile's first loads run beside the last one's writes. The compiler then allows only one `tl.dot`.
+    If it OVERLAPS, a tile's first loads run beside the last one's writes.
     """
     SPAN: tl.constexpr = COLUMNS // PARTS
     ACROSS: tl.constexpr = (OUTPUTS + SPAN - 1) // SPAN
-    ADAPTER_AT: tl.constexpr = (INPUTS + STEP - 1) // STEP * STEP
     start = tl.load(first_tiles + first_expert) * ACROSS + tl.program_id(0)
     stop = tl.load(first_tiles + end_expert) * ACROSS
     # Addresses that are hoisted out of this loop would spill.
@@ -127,22 +126,24 @@ def _grouped_matmul(
         row = tl.minimum(first + tl.arange(0, ROWS), end - 1)
         sources = tl.load(order + row) // PICKS if PICKS else row
 
-        total = tl.zeros([ROWS, COLUMNS], tl.float32)
-        for step in range(0, ADAPTER_AT + RANK * OVERLAPS, STEP):
-            lefts, rights, matrix, at = rows, weight, expert - first_expert, step
-            if RANK and OVERLAPS:  # noqa: SIM102  (This much is known while compiling.)
-                if step >= ADAPTER_AT:
-                    lefts, rights, matrix, at = low_rank, adapter, expert, step - ADAPTER_AT
-            left = _rows_tile(lefts, first, sources, at, INPUTS, STEP)
-            right = _matrix_tile(rights, matrix, at, column, INPUTS, OUTPUTS, TRANSPOSED, PARTS, STEP, COLUMNS)
-            total = tl.dot(left, right, total)
-        if RANK and not OVERLAPS:
-            for rank in tl.range(0, RANK, RANK_STEP, num_stages=1):
-                narrow = _rows_tile(low_rank, first, row, rank, RANK, RANK_STEP)
-                wide = _matrix_tile(adapter, expert, rank, column, RANK, OUTPUTS, TRANSPOSED, PARTS, RANK_STEP, COLUMNS)
-                total = tl.dot(narrow, wide, total)
+        if RANK:
+            # Loaded before the sum, which hides the wait.
+            narrow = read(low_rank, first, end, 0, RANK, RANK, ROWS, RANK_STEP)
+            wide = _matrix_tile(adapter, expert, 0, column, RANK, OUTPUTS, TRANSPOSED, PARTS, RANK_STEP, COLUMNS)
 
-        if alpha is not None:
+        total, held = tl.zeros([ROWS, COLUMNS], tl.float32), expert - first_expert
+        for at in range(0, INPUTS, STEP):
+            left = _rows_tile(rows, first, sources, at, INPUTS, STEP)
+            right = _matrix_tile(weight, held, at, column, INPUTS, OUTPUTS, TRANSPOSED, PARTS, STEP, COLUMNS)
+            total = tl.dot(left, right, total)
+        if RANK:
+            total = tl.dot(narrow, wide, total)
+        for rank in tl.static_range(RANK_STEP, RANK, RANK_STEP):
+            narrow = read(low_rank, first, end, rank, RANK, RANK, ROWS, RANK_STEP)
+            wide = _matrix_tile(adapter, expert, rank, column, RANK, OUTPUTS, TRANSPOSED, PARTS, RANK_STEP, COLUMNS)
+            total = tl.dot(narrow, wide, total)
+
+        if SCALED:
             total *= alpha
         if scales is not None:
             pick = tl.load(order + row)
@@ -166,7 +167,7 @@ def _grouped_matmul(
 
 
 def matmul(
-    rows: Rows, groups: Groups, weight: Weight, transposed: bool, low_rank: LowRank = None, alpha: float | None = None
+    rows: Rows, groups: Groups, weight: Weight, transposed: bool, low_rank: LowRank = None, alpha: float = 1.0
 ) -> Tensor:
     """Each row times its expert's matrix of `weight`, or times that matrix transposed; then times `alpha`."""
     output = rows.values.new_empty(len(groups.order), weight.shape[1 if transposed else 2])
@@ -208,7 +209,7 @@ def _tiling(outputs: int, device: torch.device) -> Tiling:
 def _launch(
     rows: Rows, groups: Groups, weight: Weight, transposed: bool, low_rank: LowRank, tiling: Tiling,
     output: Tensor | None, factors: Tensor | None = None, grad_factors: Tensor | None = None,
-    scales: Tensor | None = None, grad_scales: Tensor | None = None, alpha: float | None = None, parts: int = 1,
+    scales: Tensor | None = None, grad_scales: Tensor | None = None, alpha: float = 1.0, parts: int = 1,
 ) -> None:  # fmt: skip
     if not len(groups.order):
         return
@@ -217,34 +218,24 @@ def _launch(
     # Describing a tensor to the copy engine takes the host longer than it would save a narrow matmul.
     copies = tiling.columns > NARROW and is_hopper(rows.values.device)
 
-    def left(values: Tensor) -> object:
-        return tiled(values, TILE_ROWS, tiling.step) if copies and not rows.of_tokens else values
-
-    def right(matrices: Tensor) -> object:
-        if copies and transposed:
-            return tiled(matrices.view(-1, outputs, matrices.shape[2]), parts, tiling.columns // parts, tiling.step)
-        return tiled(matrices, 1, tiling.step, tiling.columns) if copies else matrices
-
+    source = tiled(rows.values, TILE_ROWS, tiling.step) if copies and not rows.of_tokens else rows.values
+    # A second `tl.dot` would make an overlapping loop wait after every step, and SwiGLU needs too many registers.
+    overlaps = copies and inputs > 2 * tiling.step and low_rank is None and scales is None
+    written = [output, *_gate_and_up(factors), *_gate_and_up(grad_factors)]
+    if overlaps:
+        written = [None if one is None else ragged(one, TILE_ROWS, tiling.piece) for one in written]
+    tile = (parts, tiling.columns // parts, tiling.step) if transposed else (1, tiling.step, tiling.columns)
     for first, matrices in stretches(weight):
-        # In one loop, an adapter can follow the weight only if the copy engine reads all four.
-        follows = low_rank is None or (
-            not rows.of_tokens and all(map(suits_copy_engine, (rows.values, matrices, *low_rank)))
-        )
-        # SwiGLU's derivative needs too many registers.
-        overlaps = copies and follows and grad_factors is None
-        adapter: tuple[object, object] = low_rank or (None, None)
-        written = [output, *_gate_and_up(factors), *_gate_and_up(grad_factors)]
-        if overlaps:
-            adapter = adapter if low_rank is None else (left(low_rank[0]), right(low_rank[1]))
-            written = [None if one is None else ragged(one, TILE_ROWS, tiling.piece) for one in written]
+        held = matrices.view(-1, outputs, inputs) if transposed else matrices
         _grouped_matmul[(_multiprocessors(matrices.device) * tiling.programs,)](
-            left(rows.values), right(matrices), *adapter, *written, scales, grad_scales, alpha,
+            source, tiled(held, *tile) if copies else held, *(low_rank or (None, None)), *written,
+            scales, grad_scales, float(alpha),
             groups.order, groups.tiles, groups.first_tiles, first, first + len(matrices),
-            inputs, outputs, rank, groups.places.shape[1] * rows.of_tokens, transposed, parts, overlaps,
-            TILE_ROWS, tiling.columns, tiling.piece, tiling.step, min(tiling.step, max(16, power_of_two(rank))),
+            inputs, outputs, rank, groups.places.shape[1] * rows.of_tokens, transposed, parts, alpha != 1, overlaps,
+            TILE_ROWS, tiling.columns, tiling.piece, tiling.step, 16 if rank <= 16 else 32,
             num_warps=tiling.warps, num_stages=tiling.stages,
         )  # fmt: skip
-        del matrices
+        del held, matrices
 
 
 def _gate_and_up(factors: Tensor | None) -> tuple[Tensor | None, ...]:

@@ -18,7 +18,7 @@ from tests.support import relative_error
 
 DTYPE = HALF if triton_runs_on(torch.device(DEVICE)) else torch.float32
 # Tokens, hidden size, the experts' width, and the adapters' rank.
-SIZES = {"aligned": (150, 72, 24, 8), "odd": (9, 21, 13, 3)}
+SIZES = {"aligned": (150, 72, 24, 8), "odd": (9, 21, 13, 35)}
 EXPERTS, PICKS = 5, 2
 
 
