@@ -126,13 +126,13 @@ def _decode_swiglu(
 @triton.jit
 def _decode_norm(
     xs: tl.tensor, updates: tl.tensor, weight: tl.tensor, totals: tl.tensor, outputs: tl.tensor, eps: float,
-    SPLITS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
+    OFFSET: tl.constexpr, SPLITS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     launch_next(EARLY)
     column = tl.arange(0, BLOCK)
     index, mask = tl.program_id(0) * WIDTH + column, column < WIDTH
     await_inputs(EARLY)
-    x, gain = tl.load(xs + index, mask, other=0.0), tl.load(weight + column, mask).to(tl.float32)
+    x, gain = tl.load(xs + index, mask, other=0.0), OFFSET + tl.load(weight + column, mask).to(tl.float32)
     update = tl.zeros([BLOCK], tl.float32)
     for split in tl.static_range(SPLITS):
         update += tl.load(updates + split * tl.num_programs(0) * WIDTH + index, mask, other=0.0)
@@ -189,12 +189,12 @@ def project_swiglu(x: Tensor, gate: Projection, up: Projection) -> Tensor:
     return y
 
 
-def add_rms_norm(x: Tensor, update: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def add_rms_norm(x: Tensor, update: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> tuple[Tensor, Tensor]:
     """`update` is shaped like x, or is what `project_in_parts` gives."""
     (tokens, width), total, output = x.shape, x.new_empty(x.shape), x.new_empty(x.shape)
     block = power_of_two(width)
     _decode_norm[(tokens,)](
-        x.contiguous(), update.contiguous(), weight, total, output, eps, update.numel() // x.numel(), width, block,
-        num_warps=min(16, max(1, block // 256)), **launch_options(x.device),
+        x.contiguous(), update.contiguous(), weight, total, output, eps, offset, update.numel() // x.numel(), width,
+        block, num_warps=min(16, max(1, block // 256)), **launch_options(x.device),
     )  # fmt: skip
     return total, output

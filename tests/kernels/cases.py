@@ -306,10 +306,11 @@ def test_decode_linears(tokens, ranks, biased, monkeypatch):
     parts, gain = ours.project_in_parts(x, projections[2]), matrix(128)
     residual = random(tokens, 128, dtype=HALF).detach()
     total = residual + expected[2]
+    normed = torch.rms_norm(total, [128], 1 + gain.double(), 0.1)
     pairs = [
         *zip(ours.project(x, projections), expected),
         (ours.project_swiglu(x, *projections[1:]), torch.nn.functional.silu(expected[1]) * expected[2]),
-        *zip(ours.add_rms_norm(residual, parts, gain, 0.1), (total, torch.rms_norm(total, [128], gain.double(), 0.1))),
+        *zip(ours.add_rms_norm(residual, parts, gain, 0.1, 1.0), (total, normed)),
     ]
     assert len(parts) > 1 and max(relative_error(*pair) for pair in pairs) < TOLERANCES[HALF]
 
