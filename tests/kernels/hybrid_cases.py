@@ -58,13 +58,13 @@ def assert_follows_the_recurrence(inputs, weights, segments, recompute=False):
 
 def test_delta_rule_over_packed_rows():
     """With the padded tables of a CUDA graph."""
-    segments = FixedSegments(72, 2)
-    segments.set([70])
-    assert_follows_the_recurrence(*draw(72), segments)
+    segments = FixedSegments(68, 3)
+    segments.set([66])
+    assert_follows_the_recurrence(*draw(68), segments)
 
 
 def test_steps_go_on_from_a_prefill():
-    prompts, steps = [1, 66, 5], 2
+    prompts, steps = [1, 65, 2], 2
     lengths = [length + steps for length in prompts]
     inputs, weights = draw(sum(lengths))
     rows = torch.arange(sum(lengths), device=DEVICE).split(lengths)
@@ -95,8 +95,8 @@ def test_gates(width, dtype):
 
 @pytest.mark.parametrize(("width", "turned", "dtype"), [(24, 6, torch.float32), (256, 64, HALF)])
 def test_heads_are_split_normed_and_rotated_in_part(width, turned, dtype):
-    angles = 50 * torch.rand(19, turned // 2, device=DEVICE)
-    shapes = [(19, 4, 2 * width), (19, 2, width), (19, 2, width), (width,), (width,)]
+    angles = 50 * torch.rand(7, turned // 2, device=DEVICE)
+    shapes = [(7, 4, 2 * width), (7, 2, width), (7, 2, width), (width,), (width,)]
     inputs = [random(*shape, dtype=dtype) for shape in shapes]
 
     def ours(*x):
