@@ -25,7 +25,7 @@ FAST_PASS_TOKENS = 8192
 # Routing is uneven, so under expert parallelism a rank leaves room for the rows of so many more tokens in one layer.
 UNEVEN_TOKENS = 16384
 # An offloaded update has a chunk of this many weights' state in flight on each stream.
-OFFLOAD_CHUNK, OFFLOAD_STREAMS = 2**22, 4
+OFFLOAD_CHUNK, OFFLOAD_STREAMS = 2**23, 3
 ROOT = ""
 
 

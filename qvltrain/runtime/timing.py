@@ -28,8 +28,11 @@ FLOAT8_SAVING = 0.19
 UNPACK_SECONDS, UPDATE_SECONDS = 1.5e-12, 34 / 3.0e12
 # In bytes/s per GPU: its own memory, NVLink, and one 400 Gbit/s link for each GPU.
 ON_DEVICE, WITHIN_NODE, ACROSS_NODES = 3.0e12, 300e9, 150e9
-# PCIe in one direction; in each, while both are busy; and the CPU's own work on offloaded tensors.
-TO_HOST, BOTH_WAYS, ON_HOST = 54e9, 45e9, 50e9
+# PCIe in one direction, and in each while both are busy.
+TO_HOST, BOTH_WAYS = 54e9, 45e9
+# The CPU's seconds for each weight whose gradient is offloaded: FSDP2 adds each further pass's gradient there, and
+# ZeRO's stages 1 and 2 scale, clear and cast there once a step.
+HOST_SUM_SECONDS, HOST_STEP_SECONDS = 2.5e-9, 3.6e-10
 # The bytes that a library moves within the GPU: to gather a byte of weights, and to reduce one weight's gradient.
 GATHER_COPIES, REDUCE_COPIES = 3, {"fsdp": 18, "zero1": 24, "zero2": 24, "zero3": 24}
 # How much of the traffic in weights and gradients between GPUs hides behind computation.
@@ -57,7 +60,7 @@ class StepTime:
     seconds: float
     traffic: dict[str, float]  # bytes that each GPU sends to others
     traffic_seconds: float
-    offload_seconds: float  # of copying to and from the host, and of updating there
+    offload_seconds: float  # of copying to and from the host, the update included
 
 
 class _TeacherCost:
@@ -173,8 +176,8 @@ class StepTimer:
         if layout.offloads_gradients:
             # Each reduction fetches the sum so far and returns it. Then it comes up for its norm, and for the update.
             seconds += 4 * trained * (2 * reductions + 2) / TO_HOST
-            # In stages 1 and 2, DeepSpeed scales and clears the gradients, and casts the masters, on the CPU.
-            seconds += 18 * trained / ON_HOST * (layout.strategy in ("zero1", "zero2"))
+            on_cpu = {"fsdp": (reductions - 1) * HOST_SUM_SECONDS, "zero3": 0.0}
+            seconds += trained * on_cpu.get(layout.strategy, HOST_STEP_SECONDS)
         if layout.offload == "all":
             seconds += gathers * stored / TO_HOST
         return seconds / layout.shard_devices
