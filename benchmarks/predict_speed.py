@@ -141,6 +141,7 @@ def run_side(arguments: argparse.Namespace, folder: Path) -> dict[str, float]:
     job = arguments.work / arguments.size, folder / "prompts.jsonl", folder / "output.jsonl", arguments.longest
     if arguments.side == "ours":
         return time_ours(*job)
+    torch.backends.cuda.enable_cudnn_sdp(not arguments.no_cudnn)
     return TimedSwift(*job, arguments.attention).run(arguments.patience * float(arguments.side))
 
 
@@ -153,6 +154,7 @@ def main() -> None:
     parser.add_argument("--longest", type=int, default=512, help="of the answers, in tokens")
     parser.add_argument("--patience", type=float, default=math.inf, help="ms-swift's time, as a multiple of ours")
     parser.add_argument("--attention", default="sdpa", help="ms-swift's --attn_impl")
+    parser.add_argument("--no-cudnn", action="store_true", help="keep ms-swift's sdpa from planning for each length")
     parser.add_argument("--side", help=argparse.SUPPRESS)  # "ours", or for ms-swift our seconds
     arguments = parser.parse_args()
     if arguments.side is not None:

@@ -20,7 +20,7 @@ from benchmarks.speed.workloads import WORKLOADS
 STEPS = 3
 KINDS = {
     "attention": "^_forward|_query_gradient|_key_value_gradients|flash|sdpa|cudnn|^_decode",
-    "matmuls": "nvjet|gemm|cutlass|cublas",
+    "matmuls": "nvjet|gemm|cutlass|cublas|matmul",
     "RoPE": "_rotate",
     "cross-entropy": "_softmax_losses",
     "gradient sums and update": "_adamw|_accumulate|NormTwoOps",

@@ -33,6 +33,7 @@ class Segments:
 
         A block's work is what lies "before" it in its segment, "after" it, or "all" of the segment. The cheapest
         blocks come last. Blocks of queries stay with their segment, so that they find its keys in the GPU's cache.
+        For a "scan", the last column holds the segment's number.
         """
         return self._table(device, size, work)
 
@@ -41,7 +42,8 @@ class Segments:
         starts = list(itertools.accumulate(self.lengths, initial=0))
         if size is None:
             return torch.tensor(starts, dtype=torch.int32)
-        blocks = [(start, n, offset, 0) for start, n in zip(starts, self.lengths) for offset in range(0, n, size)]
+        places = zip(starts, self.lengths, itertools.count() if work == "scan" else itertools.repeat(0))
+        blocks = [(start, n, offset, number) for start, n, number in places for offset in range(0, n, size)]
         cost = (lambda b: b[1] - b[2]) if work == "after" else (lambda b: (b[1], b[0], b[2]))
         return torch.tensor(sorted(blocks, key=cost, reverse=True), dtype=torch.int32)
 

@@ -27,14 +27,10 @@ def load_taps(filters: tl.tensor, channel: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def load_block(blocks: tl.tensor, number: tl.tensor) -> tl.tuple:
-    """One of `Segments.blocks`: its first token, the tokens of its row before it and from it on, and the row's page.
-
-    A table of fixed size is padded by repeating its last block. A repeat has no tokens, or its terms would count twice.
-    """
-    own, previous = blocks + 4 * number, blocks + 4 * tl.maximum(number - 1, 0)
-    start, length, before, page = tl.load(own), tl.load(own + 1), tl.load(own + 2), tl.load(own + 3)
-    repeats = (number > 0) & (tl.load(previous) + tl.load(previous + 2) == start + before)
-    return (start + before).to(tl.int64), before, tl.where(repeats, 0, length - before), page
+    """One of `Segments.blocks`: its first token, its row's tokens before it and from it on, and the row's number."""
+    own = blocks + 4 * number
+    start, length, before = tl.load(own), tl.load(own + 1), tl.load(own + 2)
+    return (start + before).to(tl.int64), before, length - before, tl.load(own + 3)
 
 
 @triton.jit

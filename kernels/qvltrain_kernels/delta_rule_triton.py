@@ -22,11 +22,10 @@ import triton.language as tl
 from torch import Tensor
 
 from qvltrain_kernels.accumulate import summed_gradient
-from qvltrain_kernels.attention import PAGE, Segments
+from qvltrain_kernels.attention import Segments
 from qvltrain_kernels.convolution_triton import CHUNK, WIDTH, convolve, convolve_backward, load_block
 
-CHUNKS_PER_PAGE = tl.constexpr(PAGE // CHUNK.value)
-# A row's states take whole pages. Where that makes them over so many times as large, backward computes them again.
+# Each row takes a state more than its tokens fill. Where that makes them over so many times as large, backward computes them again.
 MOST_KEPT_PADDING = 1.25
 
 
@@ -61,8 +60,8 @@ def load_gates(
 @triton.jit
 def _block(blocks: tl.tensor, number: tl.tensor, head: tl.tensor, HEADS: tl.constexpr) -> tl.tuple:
     """A block's first token, the tokens of its row from there on, and its place in tensors of [chunks, heads, ...]."""
-    token, before, left, page = load_block(blocks, number)
-    return token, left, (page * CHUNKS_PER_PAGE + before // CHUNK).to(tl.int64) * HEADS + head
+    token, before, left, row = load_block(blocks, number)
+    return token, left, ((token - before) // CHUNK + row + before // CHUNK) * HEADS + head
 
 
 @triton.jit
@@ -264,7 +263,7 @@ class _Chunked(NamedTuple):
 
 def _tables(segments: Segments, device: torch.device) -> tuple[Tensor, Tensor]:
     """The chunks, and the rows with the longest first."""
-    return segments.blocks(device, CHUNK.value, "all"), segments.blocks(device, 2**30, "all")
+    return segments.blocks(device, CHUNK.value, "scan"), segments.blocks(device, 2**30, "scan")
 
 
 def _heads(channels: Tensor, b: Tensor) -> tuple[int, int]:
@@ -277,7 +276,7 @@ def _forward(
 ) -> _Chunked:  # fmt: skip
     (channels, b, a), (filters, log_rates, biases), chunk, width = inputs, weights, CHUNK.value, WIDTH.value
     (chunks, rows), (key_heads, heads), empty = _tables(segments, b.device), _heads(channels, b), channels.new_empty
-    slots = segments.pages * CHUNKS_PER_PAGE.value
+    slots = len(b) // chunk + len(rows)
     qkv = convolve(channels, filters, chunks, key_heads)
     matrices, decays = empty(slots, heads, 2, chunk, chunk), empty(slots, heads, 3, chunk, dtype=torch.float32)
     _solve[(len(chunks) * heads,)](
@@ -332,7 +331,8 @@ class _DeltaRule(torch.autograd.Function):
 
 def delta_rule(inputs: tuple[Tensor, ...], weights: tuple[Tensor, ...], segments: Segments, recompute: bool) -> Tensor:
     differentiated = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*inputs, *weights))
-    dense = segments.pages * PAGE <= MOST_KEPT_PADDING * len(inputs[0])
+    tokens, rows = len(inputs[0]), len(_tables(segments, inputs[0].device)[1])
+    dense = tokens + CHUNK.value * rows <= MOST_KEPT_PADDING * tokens
     return _DeltaRule.apply(segments, differentiated and dense and not recompute, *inputs, *weights)
 
 

@@ -4,8 +4,6 @@ The matrix units read FP8 from shared memory only along the summed dimension, so
 transposed. Here the output's gradient stays as it is: each warp transposes its part on the way to its registers.
 """
 
-import functools
-
 import torch
 from torch import Tensor
 from triton.experimental import gluon
@@ -13,6 +11,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from qvltrain_kernels.dispatch import multiprocessors
 from qvltrain_kernels.float8_casts import TOKEN_MULTIPLE
 
 # A tile's rows, for each of two warpgroups; its columns; and the tokens of a step.
@@ -129,15 +128,10 @@ def _float8_weight_matmul(
     )
 
 
-@functools.cache
-def _multiprocessors(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count
-
-
 def add_weight_gradient_(grad: Tensor, x_t: Tensor, scale: Tensor, total: Tensor, overwrite: bool) -> None:
     """total += scale[0] (x_t @ grad)', where x_t's tokens are padded with zeros."""
     (outputs, inputs), pairs = total.shape, grad.view(torch.int16)
-    _float8_weight_matmul[(_multiprocessors(total.device),)](
+    _float8_weight_matmul[(multiprocessors(total.device),)](
         TensorDescriptor.from_tensor(pairs, [TOKENS.value, ROWS.value], SHARED_PAIRS),
         TensorDescriptor.from_tensor(x_t, [COLUMNS.value, TOKENS.value], SHARED_BYTES),
         total, scale, outputs, inputs, x_t.shape[1] // TOKENS.value, overwrite, num_warps=4,

@@ -4,7 +4,6 @@ The kernel can read its rows straight from the tokens, add an adapter's product 
 SwiGLU or its derivative before it writes. A fixed number of programs share the tiles that `Groups` lists on the device.
 """
 
-import functools
 from typing import NamedTuple
 
 import torch
@@ -12,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qvltrain_kernels.dispatch import power_of_two
+from qvltrain_kernels.dispatch import multiprocessors, power_of_two
 from qvltrain_kernels.groups import TILE_ROWS, Groups, Rows
 from qvltrain_kernels.nf4 import Weight, stretches
 from qvltrain_kernels.tiles_triton import is_hopper, pieces_of, ragged, read, tiled, write
@@ -138,10 +137,14 @@ def _grouped_matmul(
             total = tl.dot(left, right, total)
         if RANK:
             total = tl.dot(narrow, wide, total)
-        for rank in tl.static_range(RANK_STEP, RANK, RANK_STEP):
-            narrow = read(low_rank, first, end, rank, RANK, RANK, ROWS, RANK_STEP)
-            wide = _matrix_tile(adapter, expert, rank, column, RANK, OUTPUTS, TRANSPOSED, PARTS, RANK_STEP, COLUMNS)
-            total = tl.dot(narrow, wide, total)
+        if RANK > RANK_STEP:
+            # The compiler must not know this bound: unrolled, the loop reads outside shared memory under Triton 3.6.
+            for rank in tl.range(RANK_STEP, tl.minimum(RANK, end_expert * RANK), RANK_STEP, num_stages=1):
+                further = read(low_rank, first, end, rank, RANK, RANK, ROWS, RANK_STEP)
+                matrix = _matrix_tile(
+                    adapter, expert, rank, column, RANK, OUTPUTS, TRANSPOSED, PARTS, RANK_STEP, COLUMNS
+                )
+                total = tl.dot(further, matrix, total)
 
         if SCALED:
             total *= alpha
@@ -227,7 +230,7 @@ def _launch(
     tile = (parts, tiling.columns // parts, tiling.step) if transposed else (1, tiling.step, tiling.columns)
     for first, matrices in stretches(weight):
         held = matrices.view(-1, outputs, inputs) if transposed else matrices
-        _grouped_matmul[(_multiprocessors(matrices.device) * tiling.programs,)](
+        _grouped_matmul[(multiprocessors(matrices.device) * tiling.programs,)](
             source, tiled(held, *tile) if copies else held, *(low_rank or (None, None)), *written,
             scales, grad_scales, float(alpha),
             groups.order, groups.tiles, groups.first_tiles, first, first + len(matrices),
@@ -240,8 +243,3 @@ def _launch(
 
 def _gate_and_up(factors: Tensor | None) -> tuple[Tensor | None, ...]:
     return (None, None) if factors is None else factors.chunk(2, dim=1)
-
-
-@functools.cache
-def _multiprocessors(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1

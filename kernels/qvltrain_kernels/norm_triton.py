@@ -1,6 +1,5 @@
 """RMS norm and layer norm, with the residual addition before them. A norm with a bias is a layer norm."""
 
-import functools
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from qvltrain_kernels.accumulate import summed_gradient
-from qvltrain_kernels.dispatch import power_of_two
+from qvltrain_kernels.dispatch import multiprocessors, power_of_two
 
 # Columns for each warp, and those that one multiprocessor holds at a time in backward; timed on an H200.
 FORWARD_WARP_COLUMNS, BACKWARD_WARP_COLUMNS, RESIDENT_COLUMNS = 512, 256, 8192
@@ -72,11 +71,6 @@ def _norm_backward(
             tl.store(partial + tl.num_programs(0) * WIDTH, bias_sum, mask)
 
 
-@functools.cache
-def _multiprocessors(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
-
-
 def _warps(block: int, columns_each: int) -> int:
     return min(16, max(1, block // columns_each))
 
@@ -103,7 +97,7 @@ class _Norm(torch.autograd.Function):
     def backward(ctx: Any, total_grad: Tensor | None, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         (x, statistics), (weight, bias) = ctx.saved_tensors, ctx.parameters
         (tokens, width), needed, x_grad = x.shape, ctx.needs_input_grad, torch.empty_like(x)
-        programs = min(tokens, _multiprocessors(x.device) * min(16, max(1, RESIDENT_COLUMNS // ctx.block)))
+        programs = min(tokens, multiprocessors(x.device) * min(16, max(1, RESIDENT_COLUMNS // ctx.block)))
         partials: Any = x.new_empty(2, programs, width, dtype=torch.float32) if any(needed[2:]) else None
         _norm_backward[(programs,)](
             torch.zeros_like(x) if grad is None else grad.contiguous(),

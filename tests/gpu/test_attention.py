@@ -75,7 +75,7 @@ def test_shared_prefixes_equal_whole_sequences(head_dim):
 def test_results_repeat_exactly_also_from_a_table_with_empty_rows(head_dim):
     lengths = 4 * LENGTHS
     inputs, fixed = inputs_of(sum(lengths), head_dim), FixedSegments(sum(lengths), 100)
-    fixed.set(lengths[:-1])
+    fixed.set(Segments(lengths[:-1]))
     assert all(map(torch.equal, results(inputs, Segments(lengths)), results(inputs, fixed)))
 
 

@@ -59,7 +59,7 @@ def assert_follows_the_recurrence(inputs, weights, segments, recompute=False):
 def test_delta_rule_over_packed_rows():
     """With the padded tables of a CUDA graph."""
     segments = FixedSegments(68, 3)
-    segments.set([66])
+    segments.set(Segments([66]))
     assert_follows_the_recurrence(*draw(68), segments)
 
 
