@@ -25,7 +25,7 @@ from qvltrain_kernels.accumulate import summed_gradient
 from qvltrain_kernels.attention import Segments
 from qvltrain_kernels.convolution_triton import CHUNK, WIDTH, convolve, convolve_backward, load_block
 
-# Each row takes a state more than its tokens fill. Where that makes them over so many times as large, backward computes them again.
+# Each row takes one spare state. Where that makes the states over so many times as large, backward computes them again.
 MOST_KEPT_PADDING = 1.25
 
 
