@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from qvltrain_kernels.dispatch import triton_runs_on
+from qvltrain_kernels.dispatch import is_hopper, triton_runs_on
 from qvltrain_kernels.linear import Projection
 
 # With more tokens, cuBLAS is faster.
@@ -15,7 +15,7 @@ WIDTH_MULTIPLE = 128
 
 def runs_on(device: torch.device) -> bool:
     """The tiles are Hopper's."""
-    return device.type == "cuda" and triton_runs_on(device) and torch.cuda.get_device_capability(device)[0] == 9
+    return is_hopper(device) and triton_runs_on(device)
 
 
 def takes(x: Tensor, projections: Sequence[Projection]) -> bool:

@@ -13,7 +13,6 @@ In a pipelined loop, use each matmul's result at once. If it only accumulates, a
 Triton 3.6 gives the operand a single buffer, and on Hopper refills it without waiting for the matmul.
 """
 
-import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +23,7 @@ from torch import Tensor
 from qvltrain_kernels.accumulate import summed_gradient
 from qvltrain_kernels.attention import Segments
 from qvltrain_kernels.convolution_triton import CHUNK, WIDTH, convolve, convolve_backward, load_block
+from qvltrain_kernels.dispatch import is_hopper
 
 # Each row takes one spare state. Where that makes the states over so many times as large, backward computes them again.
 MOST_KEPT_PADDING = 1.25
@@ -37,11 +37,9 @@ class _Tiling(NamedTuple):
     chunk_backward: tuple[int, int]
 
 
-@functools.cache
 def _tiling(device: torch.device) -> _Tiling:
     """The fastest on an H100; elsewhere one that fits 99 KB of shared memory."""
-    hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
-    return _Tiling((32, 3), (64, 2), (32, 3)) if hopper else _Tiling((32, 2), (32, 2), (32, 2))
+    return _Tiling((32, 3), (64, 2), (32, 3)) if is_hopper(device) else _Tiling((32, 2), (32, 2), (32, 2))
 
 
 @triton.jit
@@ -266,7 +264,8 @@ def _tables(segments: Segments, device: torch.device) -> tuple[Tensor, Tensor]:
     return segments.blocks(device, CHUNK.value, "scan"), segments.blocks(device, 2**30, "scan")
 
 
-def _heads(channels: Tensor, b: Tensor) -> tuple[int, int]:
+def head_counts(channels: Tensor, b: Tensor) -> tuple[int, int]:
+    """Of keys and of values."""
     return (channels.shape[1] // WIDTH.value - b.shape[1]) // 2, b.shape[1]
 
 
@@ -275,7 +274,11 @@ def _forward(
     output: Tensor | None, for_backward: bool, last_states: Tensor | None = None,
 ) -> _Chunked:  # fmt: skip
     (channels, b, a), (filters, log_rates, biases), chunk, width = inputs, weights, CHUNK.value, WIDTH.value
-    (chunks, rows), (key_heads, heads), empty = _tables(segments, b.device), _heads(channels, b), channels.new_empty
+    (chunks, rows), (key_heads, heads), empty = (
+        _tables(segments, b.device),
+        head_counts(channels, b),
+        channels.new_empty,
+    )
     slots = len(b) // chunk + len(rows)
     qkv = convolve(channels, filters, chunks, key_heads)
     matrices, decays = empty(slots, heads, 2, chunk, chunk), empty(slots, heads, 3, chunk, dtype=torch.float32)
@@ -304,7 +307,7 @@ class _DeltaRule(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (channels, b, a, *kept), (filters, log_rates, biases) = ctx.saved_tensors, ctx.weights
         qkv, matrices, decays, states = kept or _forward((channels, b, a), ctx.weights, ctx.segments, None, True)
-        (chunks, rows), (key_heads, heads) = _tables(ctx.segments, b.device), _heads(channels, b)
+        (chunks, rows), (key_heads, heads) = _tables(ctx.segments, b.device), head_counts(channels, b)
         grads, state_grads = qkv.new_empty(len(b), 3, heads, WIDTH.value), torch.empty_like(states)
         grad, (part, stages) = grad.contiguous(), _tiling(b.device).scan_backward
         _scan_backward[(len(rows) * heads * WIDTH.value // part,)](

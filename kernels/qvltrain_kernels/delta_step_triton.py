@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from qvltrain_kernels.convolution_triton import EPS, QUERY_SCALE, TAPS, WIDTH, load_taps
-from qvltrain_kernels.delta_rule_triton import load_gates
+from qvltrain_kernels.delta_rule_triton import head_counts, load_gates
 
 
 @triton.jit
@@ -68,9 +68,8 @@ def _step(
 def step(inputs: tuple[Tensor, ...], weights: tuple[Tensor, ...], states: Tensor, history: Tensor) -> Tensor:
     channels, b, _ = inputs
     assert states.is_contiguous() and history.is_contiguous()
-    (sequences, heads), output = b.shape, b.new_empty(*b.shape, WIDTH.value)
-    key_heads = (channels.shape[1] // WIDTH.value - heads) // 2
-    _step[(sequences * key_heads,)](
+    (key_heads, heads), output = head_counts(channels, b), b.new_empty(*b.shape, WIDTH.value)
+    _step[(len(b) * key_heads,)](
         *inputs, *weights, states, history, output, channels.stride(0), b.stride(0), key_heads, heads
     )
     return output

@@ -4,21 +4,16 @@ A decoding step is hundreds of kernels of a few microseconds, so the gaps betwee
 kernel that is launched early must call `await_inputs` before it reads what an earlier kernel wrote, or writes anything.
 """
 
-import functools
-
 import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-
-@functools.cache
-def launches_early(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+from qvltrain_kernels.dispatch import is_hopper
 
 
 def launch_options(device: torch.device) -> dict[str, bool]:
-    early = launches_early(device)
+    early = is_hopper(device)
     return {"EARLY": early, "launch_pdl": early}
 
 

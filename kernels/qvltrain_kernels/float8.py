@@ -15,6 +15,7 @@ from torch import Tensor
 
 from qvltrain_kernels import float8_casts
 from qvltrain_kernels.accumulate import accumulate_, add_term_, begin_term
+from qvltrain_kernels.dispatch import is_hopper
 from qvltrain_kernels.float8_casts import Operands, Quantised
 from qvltrain_kernels.linear import Projection, adjoining
 from qvltrain_kernels.nf4 import dense
@@ -201,7 +202,7 @@ def _casts(device: torch.device) -> ModuleType:
 
 @functools.cache
 def _hopper_kernel(device: torch.device) -> Callable[..., None] | None:
-    if device.type != "cuda" or torch.cuda.get_device_capability(device) != (9, 0):
+    if not is_hopper(device):
         return None
     from qvltrain_kernels.float8_gluon import add_weight_gradient_
 

@@ -10,7 +10,7 @@ from qvltrain_kernels.accumulate import begin_term
 from qvltrain_kernels.dispatch import power_of_two
 from qvltrain_kernels.grouped_triton import NARROW
 from qvltrain_kernels.groups import Groups, Rows
-from qvltrain_kernels.tiles_triton import is_hopper, pieces_of, ragged, read
+from qvltrain_kernels.tiles_triton import pieces_of, ragged, read, takes_hopper_tiles
 
 HEIGHT, PIECE = 128, 128
 
@@ -65,7 +65,7 @@ def weight_gradient(weight: Tensor, groups: Groups, left: Rows, right: Tensor, t
     """Each expert's left' right, or that transposed. With a `main_grad` it is added there, and autograd gets None."""
     main_grad, height, width = getattr(weight, "main_grad", None), left.values.shape[1], right.shape[1]
     gradient = right.new_empty(weight.shape) if main_grad is None else main_grad
-    tiling = (NARROW_TILING if width <= NARROW else WIDE_TILING) if is_hopper(right.device) else SMALL_TILING
+    tiling = (NARROW_TILING if width <= NARROW else WIDE_TILING) if takes_hopper_tiles(right.device) else SMALL_TILING
     columns, lefts, rights = min(tiling.columns, max(16, power_of_two(width))), left.values, right
     if width > NARROW:
         lefts = lefts if left.of_tokens else ragged(lefts, tiling.step, HEIGHT)

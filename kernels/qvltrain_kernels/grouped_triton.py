@@ -14,7 +14,7 @@ from torch import Tensor
 from qvltrain_kernels.dispatch import multiprocessors, power_of_two
 from qvltrain_kernels.groups import TILE_ROWS, Groups, Rows
 from qvltrain_kernels.nf4 import Weight, stretches
-from qvltrain_kernels.tiles_triton import is_hopper, pieces_of, ragged, read, tiled, write
+from qvltrain_kernels.tiles_triton import pieces_of, ragged, read, takes_hopper_tiles, tiled, write
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 # Up to this width a result is an adapter's, and a kernel's time goes into reading the rows.
@@ -184,7 +184,7 @@ def swiglu_matmul(
     """The activations, each times its pick's scale. If it `keeps` them, also gate and up, side by side."""
     activations = rows.values.new_empty(len(groups.order), weight.shape[1] // 2)
     factors = activations.new_empty(len(activations), weight.shape[1]) if keeps else None
-    tiling = WIDE_TILING if is_hopper(scales.device) else SMALL_TILING
+    tiling = WIDE_TILING if takes_hopper_tiles(scales.device) else SMALL_TILING
     _launch(rows, groups, weight, True, low_rank, tiling, activations, factors, scales=scales, parts=2)
     return activations, factors
 
@@ -204,7 +204,7 @@ def swiglu_matmul_backward(
 
 
 def _tiling(outputs: int, device: torch.device) -> Tiling:
-    tiling = (NARROW_TILING if outputs <= NARROW else WIDE_TILING) if is_hopper(device) else SMALL_TILING
+    tiling = (NARROW_TILING if outputs <= NARROW else WIDE_TILING) if takes_hopper_tiles(device) else SMALL_TILING
     columns = min(tiling.columns, max(16, power_of_two(outputs)))
     return tiling._replace(columns=columns, piece=min(tiling.piece, columns))
 
@@ -219,7 +219,7 @@ def _launch(
     inputs, outputs = rows.values.shape[1], weight.shape[1 if transposed else 2] // parts
     rank = 0 if low_rank is None else low_rank[0].shape[1]
     # Describing a tensor to the copy engine takes the host longer than it would save a narrow matmul.
-    copies = tiling.columns > NARROW and is_hopper(rows.values.device)
+    copies = tiling.columns > NARROW and takes_hopper_tiles(rows.values.device)
 
     source = tiled(rows.values, TILE_ROWS, tiling.step) if copies and not rows.of_tokens else rows.values
     # A second `tl.dot` would make an overlapping loop wait after every step, and SwiGLU needs too many registers.

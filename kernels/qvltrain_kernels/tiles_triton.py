@@ -1,7 +1,5 @@
 """Reads and writes tiles of matrices: through the tensor copy engine where that suits them, else through pointers."""
 
-import functools
-
 import torch
 import triton
 import triton.language as tl
@@ -9,17 +7,18 @@ from torch import Tensor
 from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged, to_ragged_indices
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from qvltrain_kernels.dispatch import is_hopper
 
-@functools.cache
-def is_hopper(device: torch.device) -> bool:
-    """Or the interpreter, which stands in for it."""
-    return device.type != "cuda" or torch.cuda.get_device_capability(device)[0] == 9
+
+def takes_hopper_tiles(device: torch.device) -> bool:
+    """The interpreter stands in for that card."""
+    return device.type != "cuda" or is_hopper(device)
 
 
 def suits_copy_engine(tensor: Tensor) -> bool:
     """ZeRO packs its weights without gaps, so they may start anywhere."""
     aligned = tensor.data_ptr() % 16 == tensor.shape[-1] * tensor.element_size() % 16 == 0
-    return aligned and tensor.numel() > 0 and is_hopper(tensor.device)
+    return aligned and tensor.numel() > 0 and takes_hopper_tiles(tensor.device)
 
 
 def tiled(tensor: Tensor, *tile: int) -> Tensor | TensorDescriptor:

@@ -4,7 +4,7 @@ import dataclasses
 import os
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -21,6 +21,7 @@ from qvltrain.config.json_files import read_json
 from qvltrain.config.schema import BatchConfig, ModelConfig
 from qvltrain.config.started import INPUT_SETTINGS, exported_inputs
 from qvltrain.data.batches.collate import Collator, MediaError
+from qvltrain.data.batches.schedule import next_fit
 from qvltrain.data.chat.sequence import TokenSequence
 from qvltrain.data.chat.template import Template
 from qvltrain.data.files.rows import Row
@@ -74,7 +75,8 @@ def embed(
     items = [inputs] if isinstance(inputs, str | Image.Image | Mapping) else inputs
     vectors = [torch.empty(0, width or full_width)]
     capacity = forward_tokens(micro_tokens, runtime.model)
-    for pack in _packs((_encode(template, item, number) for number, item in enumerate(items)), capacity):
+    numbered = ((number, _encode(template, item, number)) for number, item in enumerate(items))
+    for pack in map(dict, next_fit(numbered, lambda pair: len(pair[1]), capacity)):
         try:
             batch = collator(list(pack.values()), [(number, 0) for number in pack]).to(device)
         except MediaError as error:
@@ -164,17 +166,3 @@ def _as_row(item: Input) -> dict[str, Any]:
     # In the mapping's order, as in sentence-transformers.
     content = "".join(value if kind == "text" else f"<{kind}>" for kind, value in item.items())
     return {"messages": [{"role": "user", "content": content}], **media}
-
-
-def _packs(sequences: Iterable[TokenSequence], capacity: int) -> Iterator[dict[int, TokenSequence]]:
-    """In their order, so that inputs can be a stream."""
-    pack: dict[int, TokenSequence] = {}
-    tokens = 0
-    for number, sequence in enumerate(sequences):
-        if pack and tokens + len(sequence) > capacity:
-            yield pack
-            pack, tokens = {}, 0
-        pack[number] = sequence
-        tokens += len(sequence)
-    if pack:
-        yield pack

@@ -38,7 +38,7 @@ def steady_mixture(tmp_path_factory, untied_model):
 def test_the_30b_models_widths(monkeypatch, hopper, rank):
     """With this card's kernels, and with those of the cards that are no Hopper."""
     for module in () if hopper else ("tiles", "grouped", "grouped_gradient"):
-        monkeypatch.setattr(f"qvltrain_kernels.{module}_triton.is_hopper", lambda _: False)
+        monkeypatch.setattr(f"qvltrain_kernels.{module}_triton.takes_hopper_tiles", lambda _: False)
     layer, (x, picks, weights) = build(2048, 768, rank, experts=16), draw(1500, 2048, experts=16, picks=8)
     assert_matches_formula(layer, x, picks, weights)
     grad = torch.randn_like(x)

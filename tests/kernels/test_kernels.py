@@ -1,7 +1,3 @@
-import os
-import subprocess
-import sys
-
 import pytest
 
 from tests.kernels.cases import (  # noqa: F401  (collected here, they test the PyTorch references)
@@ -14,13 +10,9 @@ from tests.kernels.cases import (  # noqa: F401  (collected here, they test the 
     test_rope,
     test_swiglu_of_two_projections,
 )
-from tests.support import ROOT
+from tests.support import assert_passes_in_interpreter
 
 
 def test_triton_kernels_in_the_interpreter():
-    """In a process of its own, because Triton reads the switch when it is imported."""
     pytest.importorskip("triton")
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "tests.support.interpreter", "tests/kernels/cases.py"]
-    environment = os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
-    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout[-4000:]
+    assert_passes_in_interpreter("tests/kernels/cases.py")

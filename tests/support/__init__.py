@@ -1,6 +1,7 @@
 """Rows, pictures and configs for tests, and ways to look at a run."""
 
 import json
+import os
 import random
 import subprocess
 import sys
@@ -98,3 +99,11 @@ def assert_close_tensors(values, references, tolerance):
 def run_cli(*arguments, **options):
     command = [sys.executable, "-m", "qvltrain", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, **options)
+
+
+def assert_passes_in_interpreter(path):
+    """A file of kernel cases, in a process of its own, because Triton reads the switch when it is imported."""
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "tests.support.interpreter", path]
+    environment = os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-4000:]

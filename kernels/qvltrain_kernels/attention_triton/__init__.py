@@ -14,6 +14,7 @@ from qvltrain_kernels.attention import Segments
 from qvltrain_kernels.attention_triton.backward import _key_value_gradients, _query_gradient
 from qvltrain_kernels.attention_triton.forward import _forward
 from qvltrain_kernels.attention_triton.plan import ROWS, Plan, Tiling
+from qvltrain_kernels.dispatch import multiprocessors
 from qvltrain_kernels.rope_triton import dense_heads
 
 KERNELS = _forward, _query_gradient, _key_value_gradients
@@ -38,7 +39,6 @@ class _Launcher:
     def __init__(self, number: int, plan: Plan, device: torch.device) -> None:
         self.kernel, self.plan, self.device, self.compiled = KERNELS[number], plan, device, None
         self.work = ("after" if number == KEY_VALUE_GRADIENTS else "before") if plan.causal else "all"
-        self.multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
 
     def __call__(self, held: list[Tensor], streamed: list[Tensor], dense: list[Tensor], segments: Segments) -> None:
         plan = self.plan
@@ -47,7 +47,7 @@ class _Launcher:
         sources = [part for tensor in held for part in plan.descriptors(tensor, ROWS.value)]
         sources += [part for tensor in streamed for part in plan.descriptors(tensor, plan.streamed)]
         blocks = segments.blocks(self.device, plan.held, self.work)
-        grid = min(blocks.shape[0] * plan.heads, self.multiprocessors), 1, 1
+        grid = min(blocks.shape[0] * plan.heads, multiprocessors(self.device)), 1, 1
         arguments = *sources, *dense, held[0].shape[0], blocks, blocks.shape[0], tickets, plan
         if self.compiled is None:
             self.compiled = self.kernel[grid](*arguments, maxnreg=plan.registers)

@@ -2,13 +2,16 @@
 
 import bisect
 import heapq
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
 from qvltrain.config.schema import BatchConfig
 from qvltrain.errors import UserError
+
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -97,6 +100,21 @@ def balance(costs: Sequence[float], bins: int) -> list[list[int]]:
         members[number].append(item)
         heapq.heapreplace(loads, (load + costs[item], number))
     return members
+
+
+def next_fit(items: Iterable[Item], length: Callable[[Item], int], capacity: int) -> Iterator[list[Item]]:
+    """Packs in the items' order, so that they can be a stream. An item over the capacity has a pack to itself."""
+    pack: list[Item] = []
+    tokens = 0
+    for item in items:
+        size = length(item)
+        if pack and tokens + size > capacity:
+            yield pack
+            pack, tokens = [], 0
+        pack.append(item)
+        tokens += size
+    if pack:
+        yield pack
 
 
 def first_fit(lengths: Sequence[int], capacity: int) -> list[list[int]]:

@@ -9,7 +9,7 @@ from qvltrain.config import Config
 from qvltrain.config.predict import PredictConfig
 from qvltrain.config.schema import ValidationConfig
 from qvltrain.data.batches.collate import Collator
-from qvltrain.data.batches.schedule import first_fit
+from qvltrain.data.batches.schedule import first_fit, next_fit
 from qvltrain.errors import RunFault, UserError
 from qvltrain.models.inputs import MicroBatch
 from qvltrain.models.network import TargetHead
@@ -38,7 +38,7 @@ class PooledPredictor(Predictor):
         collate = Collator(runtime.model.architecture.vision)
         running: list[Example] = []
         outputs: list[tuple[list[int], Tensor]] = []
-        for group in _groups(examples, capacity):
+        for group in next_fit(examples, lambda example: sum(map(len, example.sequences)), capacity):
             passes = list(_passes(group, collate, capacity))
             finished, running, outputs = self._finished(running, outputs), group, []
             for pack, batch in passes:
@@ -60,23 +60,10 @@ class PooledPredictor(Predictor):
         return examples
 
 
-def _groups(examples: Iterator[Example], capacity: int) -> Iterator[list[Example]]:
-    group: list[Example] = []
-    tokens = 0
-    for example in examples:
-        size = sum(map(len, example.sequences))
-        if group and tokens + size > capacity:
-            yield group
-            group, tokens = [], 0
-        group.append(example)
-        tokens += size
-    yield group
-
-
 def _passes(group: list[Example], collate: Collator, capacity: int) -> Iterator[tuple[list[int], MicroBatch]]:
     """Each with the numbers of its sequences. There are several only where one row's documents do not fit in one."""
     sequences = [sequence for example in group for sequence in example.sequences]
     keys = [(row, number) for row, example in enumerate(group) for number in range(len(example.sequences))]
-    for pack in first_fit(list(map(len, sequences)), capacity) if sequences else ():
+    for pack in first_fit(list(map(len, sequences)), capacity):
         pack.sort()  # so that a row's documents share their query
         yield pack, collate([sequences[n] for n in pack], [keys[n] for n in pack])
