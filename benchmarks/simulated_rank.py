@@ -4,7 +4,7 @@
 
 The other ranks are PyTorch's fake process group: buffers have their true sizes, but no data moves, so the loss and the
 speed mean nothing. The model folder needs no weights. Under sequence parallelism the ranks differ by their slice of
-the tokens, as only one that holds labels computes logits.
+the tokens, as only one that holds labels computes logits. Under expert parallelism the other ranks route evenly.
 """
 
 import argparse
@@ -21,6 +21,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import qvltrain
 from qvltrain.commands.plan.report import GPUS_PER_NODE, make_plan
+from qvltrain.models.layers.experts import Experts
+from qvltrain.parallel.experts import ExpertExchange
 from qvltrain.parallel.mesh import Mesh
 from qvltrain.parallel.sizing import Layout
 from qvltrain.runtime.memory import card_bytes, peak_gib, prefer_expandable_segments
@@ -33,6 +35,13 @@ STEPS = 2
 class SimulatedMesh(Mesh):
     def gather(self, value: Any) -> list[Any]:
         return [value] * self.size
+
+
+class EvenExchange(ExpertExchange):
+    """The fake group would leave the counts undefined, and they size the buffers."""
+
+    def trade_counts(self, counts: torch.Tensor) -> torch.Tensor:
+        return super().trade_counts(counts).fill_(counts.sum() // counts.numel())
 
 
 @contextlib.contextmanager
@@ -53,6 +62,9 @@ def simulated_module(
             return torch.zeros(1, device=device).expand(stop - start)
 
         runtime = Runtime(config, blueprint, placement, zeros, training=True)
+        for layer in runtime.model.modules():
+            if isinstance(layer, Experts) and isinstance(layer.group, ExpertExchange):
+                layer.group = EvenExchange(layer.group.group)
         place = 0, mesh.data_size, token_slice, sequence
         data.plan_steps(module.flop_counter, *place, runtime.engine.sharded, placement.micro_tokens)
         module.run, module.data = SimpleNamespace(runtime=runtime, updater=runtime.engine, mesh=mesh), data
@@ -65,7 +77,7 @@ def simulated_module(
 
 
 def run_step(module: Any, number: int) -> None:
-    module.run_step(module.data.train_steps[number], Tally())
+    module._run_passes(module.data.train_steps[number], Tally())
     module.engine.step(1.0, healthy=True)
 
 
