@@ -1,1 +1,1 @@
-"""Trains one job with ms-swift and with qvltrain, and compares the curves. docs/validation.md shows how."""
+"""Trains one job with ms-swift and with qvltrain, and compares the curves. docs/testing.md shows how."""

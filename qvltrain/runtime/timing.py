@@ -1,4 +1,4 @@
-"""How long a step takes on H100s. docs/planning.md says which rates were measured, and which are assumed."""
+"""How long a step takes on H100s. docs/memory.md says which rates were measured, and which are assumed."""
 
 import functools
 import math
