@@ -6,8 +6,9 @@ WORK_DIR holds `data` and the model from benchmarks.speed.inputs. The prompts ar
 last answers. Random weights never stop, so both sides end an answer at a length from 16 to 512 tokens that follows from
 its prompt's length. The time runs from the loaded model to the written file, each side in a process of its own.
 
-ms-swift first tries one batch of 16 prompts, and doubles the batch while that is faster. With `--patience N` it
-is stopped at N times our seconds, which shows a ratio of at least N without the wait for its end.
+ms-swift first starts one batch of each size from 16 on, until one does not fit, and takes the size whose prefill and
+first tokens promise the most rows a second. With `--patience N` it is then stopped at N times our seconds, which shows
+a ratio of at least N without the wait for its end.
 """
 
 import argparse
@@ -18,6 +19,7 @@ import itertools
 import json
 import math
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -31,7 +33,7 @@ import torch
 from torch import Tensor
 
 SHORTEST = 16
-SMALLEST_BATCH = 16
+SMALLEST_BATCH, TRIAL_TOKENS = 16, 12
 IMAGE_TOKENS = 2048
 MARK = "RESULT "
 
@@ -93,37 +95,55 @@ class TimedSwift:
         lengths = answer_length(mask.sum(1), self.longest)
 
         def ended(ids: Tensor, *_: Any, **__: Any) -> Tensor:
-            if time.perf_counter() > self.deadline:
+            done = ids.shape[1] >= mask.shape[1] + lengths
+            done.any().item()  # waits for the GPU, as transformers is about to
+            self.token_times.append(time.perf_counter())
+            if self.token_times[-1] > self.deadline or len(self.token_times) > self.most_tokens:
                 raise TimeoutError
-            return ids.shape[1] >= mask.shape[1] + lengths
+            return done
 
         options["stopping_criteria"].append(ended)
         generated = self.generate(*arguments, **options)
         self.done.update(rows=len(mask), tokens=int(lengths.sum()))
         return generated
 
-    def _timed(self, work: Callable[[], Any], batch_size: int, seconds: float) -> dict[str, float]:
-        self.job.infer_engine.max_batch_size, self.done = batch_size, Counter()
-        start = time.perf_counter()
-        self.deadline = start + seconds
-        with contextlib.suppress(TimeoutError, torch.OutOfMemoryError):
+    def _timed(self, work: Callable[[], Any], batch_size: int, seconds: float, tokens: float) -> dict[str, float]:
+        self.job.infer_engine.max_batch_size, self.done, self.token_times = batch_size, Counter(), []
+        self.start = time.perf_counter()
+        self.deadline, self.most_tokens = self.start + seconds, tokens
+        with contextlib.suppress(TimeoutError):
             work()
-        return {"batch_size": batch_size, **self.done, "seconds": time.perf_counter() - start}
+        return {"batch_size": batch_size, **self.done, "seconds": time.perf_counter() - self.start}
 
-    def best_batch_size(self) -> int:
-        config, size, seconds = self.job.args.get_request_config(), SMALLEST_BATCH, math.inf
-        while size <= len(self.rows):
-            trial = self._timed(
-                functools.partial(self.job.infer, copy.deepcopy(self.rows[:size]), config), size, seconds
-            )
-            print(f"\nms-swift, one batch: {json.dumps(trial)}", flush=True)
-            if "rows" not in trial:
-                break
-            size, seconds = 2 * size, 2 * trial["seconds"]
-        return size // 2
+    def _rows_per_second(self, size: int) -> float:
+        """If the batch's later tokens came as fast as its first, up to the longest answer."""
+        rows, config = copy.deepcopy(self.rows[:size]), self.job.args.get_request_config()
+        self._timed(functools.partial(self.job.infer, rows, config), size, math.inf, TRIAL_TOKENS)
+        prefill = self.token_times[0] - self.start
+        each = statistics.median(end - start for start, end in itertools.pairwise(self.token_times))
+        print(
+            f"\nms-swift, a batch of {size}: {prefill:.1f} s to its first token, then {each * 1e3:.0f} ms each",
+            flush=True,
+        )
+        return size / (prefill + self.longest * each)
+
+    def batch_sizes(self) -> list[int]:
+        """The most promising first."""
+        self._rows_per_second(1)  # the warm-up
+        speeds, size = {}, SMALLEST_BATCH
+        with contextlib.suppress(torch.OutOfMemoryError):
+            while size <= len(self.rows):
+                speeds[size] = self._rows_per_second(size)
+                size *= 2
+        return sorted(speeds, key=speeds.__getitem__, reverse=True)
 
     def run(self, seconds: float) -> dict[str, float]:
-        return self._timed(self.job.main, self.best_batch_size(), seconds)
+        for size in self.batch_sizes():
+            # A later batch may have longer prompts than the first.
+            with contextlib.suppress(torch.OutOfMemoryError):
+                return self._timed(self.job.main, size, seconds, math.inf)
+            print(f"\nms-swift ran out of memory with batches of {size}", flush=True)
+        sys.exit("no batch size fits")
 
 
 def measure(python: str, *flags: str) -> dict[str, float]:

@@ -12,6 +12,7 @@ import shutil
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ SWIFT_FLAGS = (
     "--check_model false --torch_dtype bfloat16 --attn_impl flash_attn --save_strategy no --report_to none"
     " --logging_steps 5 --dataloader_num_workers 8 --dataset_num_proc 4 --load_from_cache_file true"
 )
-POLL_SECONDS = 0.05
+POLL_SECONDS = 0.002
 
 
 def make_inputs(names: list[str], work: Path, vocab: Path) -> None:
@@ -33,6 +34,17 @@ def make_inputs(names: list[str], work: Path, vocab: Path) -> None:
     jobs = [subprocess.Popen([*command, what, str(work), "--vocab", str(vocab)]) for what in missing]
     if any([job.wait() for job in jobs]):  # noqa: C419
         sys.exit("could not write the inputs")
+
+
+def step_ends(run: subprocess.Popen[bytes], metrics: Path) -> Iterator[float]:
+    """When each step's line appears, by this process's clock."""
+    seen, running = 0, True
+    while running:
+        running = run.poll() is None
+        done = metrics.read_bytes().count(b"\n") if metrics.exists() else 0
+        yield from [time.perf_counter()] * (done - seen)
+        seen = done
+        time.sleep(POLL_SECONDS)
 
 
 def time_ours(name: str, work: Path, overrides: list[str], cold: bool) -> dict[str, Any]:
@@ -52,19 +64,17 @@ def time_ours(name: str, work: Path, overrides: list[str], cold: bool) -> dict[s
         return len(list(caches.glob("TRITON/*/*.cubin"))) + log.read_text().count("Recompiling function")
 
     command = [sys.executable, "-m", "qvltrain", "fit", "--config", str(folder / "run.yaml"), *overrides]
-    start, first_step, compiled = time.perf_counter(), None, None
+    start, ends, compiled = time.perf_counter(), [], 0
     with open(log, "w") as output:
         run = subprocess.Popen(command, stdout=output, stderr=output, env=os.environ | environment)
-        while compiled is None and run.poll() is None:
-            time.sleep(POLL_SECONDS)
-            done = metrics.read_text().count("\n") if metrics.exists() else 0
-            first_step = first_step or (time.perf_counter() - start if done else None)
-            compiled = compilations() if done >= workload.warmup else None
+        for end in step_ends(run, metrics):
+            ends.append(end)
+            compiled = compilations() if len(ends) == workload.warmup else compiled
     if run.wait():
         return {"failed": log.read_text()[-1500:]}
     records = [json.loads(line) for line in metrics.read_text().splitlines()]
     timed = records[workload.warmup :]
-    seconds = sum(record["seconds"] for record in timed)
+    seconds = ends[-1] - ends[workload.warmup - 1]
     parts = [key for key in timed[0] if key.startswith("time/")]
     return {
         "tokens_per_s": round(sum(record["tokens"] for record in timed) / seconds),
@@ -73,8 +83,8 @@ def time_ours(name: str, work: Path, overrides: list[str], cold: bool) -> dict[s
         "mfu": round(sum(record["mfu"] * record["seconds"] for record in timed) / seconds, 3),
         "peak_gib": round(max(record["peak_gib"] for record in records), 2),
         "tokens_per_step": round(sum(record["tokens"] for record in timed) / len(timed)),
-        "first_step_s": first_step and round(first_step, 1),
-        "compilations_after_warmup": None if compiled is None else compilations() - compiled,
+        "first_step_s": round(ends[0] - start, 1),
+        "compilations_after_warmup": compilations() - compiled,
         "recompute": [line[11:] for line in log.read_text().splitlines() if line.startswith("Recompute: ")][-1],
     }
 
@@ -98,7 +108,7 @@ def time_swift(names: list[str], work: Path, python: str, extra_flags: str) -> d
             pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": output, "stderr": output}
             runs[name] = subprocess.Popen(command, **pipes, env=os.environ | environment), log
     while any(run.poll() is None and "\nREADY\n" not in log.read_text() for run, log in runs.values()):
-        time.sleep(10 * POLL_SECONDS)
+        time.sleep(0.5)
     results = {}
     for name, (run, log) in runs.items():
         run.communicate(b"go\n")

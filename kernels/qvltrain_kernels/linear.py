@@ -102,7 +102,7 @@ def adjoining(matrices: Sequence[Tensor], dim: int) -> Tensor | None:
     return first if len(matrices) == 1 else first.as_strided(shape, first.stride())
 
 
-def _input_gradient(grad_outputs: Sequence[Tensor], weights: Sequence[Weight], total: Tensor | None) -> Tensor:
+def input_gradient(grad_outputs: Sequence[Tensor], weights: Sequence[Weight], total: Tensor | None) -> Tensor:
     """Added to `total`, if there is one."""
     plain = [weight for weight in weights if isinstance(weight, Tensor)]
     # DeltaNet's last projection gets its gradient from another kernel than the first three.
@@ -177,5 +177,5 @@ class _Project(torch.autograd.Function):
                 for number, grad_a in enumerate(_split_by_rank(grad_down.t() @ x, projections, dim=0)):
                     grads[4 * number + 2] = grad_a if needed[4 * number + 2] else None
         if ctx.needs_input_grad[0]:
-            grad_x = _input_gradient(grad_outputs, [p.weight for p in projections], grad_x)
+            grad_x = input_gradient(grad_outputs, [p.weight for p in projections], grad_x)
         return grad_x, None, None, None, *grads

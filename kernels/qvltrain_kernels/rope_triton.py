@@ -12,7 +12,7 @@ from qvltrain_kernels.dispatch import power_of_two
 
 TILE_TOKENS = tl.constexpr(1)
 TILE_HEADS = tl.constexpr(8)
-BACKWARD_TILES = tl.constexpr(16)
+BACKWARD_TILES, BACKWARD_STAGES = tl.constexpr(16), tl.constexpr(1)
 WARPS = 1
 
 
@@ -74,7 +74,7 @@ def _rotate_normed_backward(
     # Summing the weight's gradient across threads is slow, so a program takes several tiles and sums once.
     first_sum = tl.zeros([TILE_TOKENS, TILE_HEADS, COLUMNS], tl.float32)
     second_sum = tl.zeros_like(first_sum)
-    for turn in range(BACKWARD_TILES):
+    for turn in tl.range(BACKWARD_TILES, num_stages=BACKWARD_STAGES):
         token_tile = tl.program_id(0) // tl.cdiv(HEADS, TILE_HEADS) * BACKWARD_TILES + turn
         token, inner, column, mask = _tile(token_tile, tokens, HEADS, HALF, COLUMNS)
         first_grad, second_grad = _load_halves(grad + token * grad_stride + inner, mask, HALF)

@@ -12,6 +12,7 @@ from qvltrain_kernels.decode import DecodeLayout, KVCache, Rotation, decode_atte
 from qvltrain_kernels.dispatch import triton_runs_on
 from qvltrain_kernels.divergence import Divergence
 from qvltrain_kernels.linear import Projection, adjoining, project, project_reference
+from qvltrain_kernels.lora_mlp import lora_mlp
 from qvltrain_kernels.rope import rope, rope_packed, rope_triple
 from qvltrain_kernels.swiglu import swiglu
 from tests.kernels.test_divergence import assert_is_the_formula
@@ -182,6 +183,31 @@ def test_projections_with_adapters(dtype):
 
     shapes = [(40, 32), (24, 32), (24,), (4, 32), (24, 4), (8, 32), (16, 32), (4, 32), (16, 4)]
     assert_same_function(through(project), through(project_reference), [random(*s, dtype=dtype) for s in shapes])
+
+
+@pytest.mark.parametrize(
+    ("tokens", "width", "rank", "hopper"),
+    [(70, 136, 8, True), (33, 132, 20, True), (1, 64, 3, False), (70, 136, 32, False)],
+)
+def test_an_mlp_with_adapters(tokens, width, rank, hopper, monkeypatch):
+    if not hopper:
+        for module in ("tiles_triton", "lora_mlp_triton"):
+            monkeypatch.setattr(f"qvltrain_kernels.{module}.takes_hopper_tiles", lambda _: False)
+    tokens, width = (tokens * 43, width * 17) if DEVICE == "cuda" else (tokens, width)
+    shapes = (width, 48), (width, 48), (48, width)
+    frozen = [random(*shape, dtype=HALF, scale=shape[1] ** -0.5).detach() for shape in shapes]
+    thin = [shape for outputs, inputs in shapes for shape in ((rank, inputs), (outputs, rank))]
+    adapters = [random(*shape, dtype=HALF, scale=shape[1] ** -0.5) for shape in thin]
+
+    def projections(matrices):
+        return [Projection(w.to(a), None, a, b, 0.5) for w, a, b in zip(frozen, matrices[::2], matrices[1::2])]
+
+    def formula(x, *matrices):
+        gate, up, down = (p.weight + p.lora_scale * p.lora_b @ p.lora_a for p in projections(matrices))
+        return (torch.nn.functional.silu(x @ gate.t()) * (x @ up.t())) @ down.t()
+
+    inputs = [random(tokens, 48, dtype=HALF), *adapters]
+    assert_same_function(lambda x, *matrices: lora_mlp(x, projections(matrices)), formula, inputs)
 
 
 def test_weight_gradients_accumulate_in_float32():
