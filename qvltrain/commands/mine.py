@@ -15,7 +15,7 @@ from rich.progress import track
 
 from qvltrain.checkpoint.files import partial_name, sync, writing
 from qvltrain.commands.ranks import Rank, run_on_ranks
-from qvltrain.commands.targets import jsonl_target
+from qvltrain.commands.targets import jsonl_target, prepare_target
 from qvltrain.config import Config, ConfigSource
 from qvltrain.config.load import load_inference_config
 from qvltrain.config.rows_in_memory import RowsInMemory, as_entries
@@ -109,12 +109,8 @@ class _MiningEncoder(EmbeddingEncoder):
 
 def _check_target(target: Path, sources: list[Entry]) -> None:
     """Before the work, not after it."""
-    if os.path.isdir(target):
-        raise UserError(f"--output: {target} is a folder")
-    if any(os.path.realpath(file.path) == os.path.realpath(target) for entry in sources for file in entry.files):
-        raise UserError(f"--output: {target} is read as well; name another file")
+    prepare_target(target, "--output", (file.path for entry in sources for file in entry.files))
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
         partial_name(target).touch()
         partial_name(target).unlink()
     except OSError as error:

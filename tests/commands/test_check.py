@@ -46,6 +46,14 @@ def check_command(tmp_path, config, *more):
     return main(["check", "--config", str(tmp_path / "run.yaml"), *more])
 
 
+@pytest.mark.parametrize("name", ["rows.txt", "run.yaml"])
+def test_the_page_replaces_no_input(tiny_model, tmp_path, capsys, name):
+    config = make_config(tiny_model, write_rows(tmp_path / "rows.txt", [chat("a", "b")]), tmp_path / "run")
+    assert check_command(tmp_path, config, "--html", str(tmp_path / name)) == 2
+    assert capsys.readouterr().err.startswith("qvltrain: --html: ")
+    assert [*read_jsonl(tmp_path / "rows.txt"), *read_jsonl(tmp_path / "run.yaml")] == [chat("a", "b"), config]
+
+
 def test_every_bad_row_is_listed_before_status_2(tiny_model, tmp_path, capsys):
     write_picture(tmp_path / "whole.webp", 200, 200)
     write_picture(tmp_path / "whole.bmp", 200, 200)

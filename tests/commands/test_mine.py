@@ -185,6 +185,7 @@ def test_a_bad_row_is_named_or_skipped(tiny_model, tmp_path):
         ({"corpus": "empty.jsonl"}, "^no usable row: empty.jsonl is empty"),
         ({"output": "rows.jsonl"}, "--output: .* is read"),
         ({"output": "mined.parquet"}, "--output: .* name a .jsonl file"),
+        ({"output": "run.yaml"}, "--output: .* name a .jsonl file"),
         ({"output": "."}, "--output: .* is a folder"),
         ({"overrides": ["task=reranker"]}, "task: .*embedder"),
     ],

@@ -7,8 +7,8 @@ from pathlib import Path
 from qvltrain.commands.check.page import render_page
 from qvltrain.commands.check.report import Report, Table, build_report
 from qvltrain.commands.check.survey import survey_data
+from qvltrain.commands.targets import page_target, prepare_target
 from qvltrain.config import Config
-from qvltrain.config.paths import user_path
 from qvltrain.errors import UserError
 
 BAR_WIDTH = 30
@@ -20,12 +20,12 @@ def run_check(config: Config, html: str | Path | None = None) -> Report:
     if not log.hasHandlers():
         log.addHandler(logging.StreamHandler())
         log.setLevel(logging.INFO)
-    path = user_path(html or Path(config.output_dir) / "check.html", "--html")
+    path = page_target(html or Path(config.output_dir) / "check.html")
     survey = survey_data(config)
     report = build_report(survey)
     _say(_as_text(report))
+    prepare_target(path, "--html", (file.path for part in survey.parts for file in part.index.files))
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(render_page(survey, report), encoding="utf-8", errors="backslashreplace")
     except OSError as error:
         raise UserError(f"--html: cannot write {path}: {error.strerror}") from None

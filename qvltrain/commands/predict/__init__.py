@@ -13,10 +13,9 @@ from qvltrain.commands.predict.rounds import predict_rows
 from qvltrain.commands.predict.rows import InputRows
 from qvltrain.commands.predict.scores import Scores
 from qvltrain.commands.ranks import Rank, run_on_ranks
-from qvltrain.commands.targets import jsonl_target
+from qvltrain.commands.targets import jsonl_target, page_target, prepare_target
 from qvltrain.config import ConfigSource
 from qvltrain.config.load import load_inference_config
-from qvltrain.config.paths import user_path
 from qvltrain.config.rows_in_memory import RowsInMemory, as_entries
 from qvltrain.errors import UserError
 from qvltrain.tasks.answering import AnswerPredictor
@@ -38,7 +37,7 @@ def predict(
     config = load_inference_config(config, overrides)
     listed = [input] if isinstance(input, str | os.PathLike) else as_entries(input, "--input") or []
     sources = [source if isinstance(source, RowsInMemory) else str(source) for source in listed]
-    page = None if html is None else user_path(html, "--html").absolute()
+    page = None if html is None else page_target(html).absolute()
     return run_on_ranks(config, functools.partial(_predict, sources, jsonl_target(output), page))
 
 
@@ -54,7 +53,10 @@ def _predict(sources: list[str], target: Path, page: Path | None, rank: Rank) ->
         scores = stack.enter_context(contextlib.closing(Scores(predictor, page))) if answers else None
 
         def begin() -> int:
-            _check_targets({"--output": target, "--html": page}, rows)
+            read = [file.path for file in rows.files]
+            prepare_target(target, "--output", read)
+            if page is not None:
+                prepare_target(page, "--html", [*read, target])
             if scores is not None:
                 scores.check(rows)
             return output.open(model_and_settings(rank), rows)
@@ -66,20 +68,3 @@ def _predict(sources: list[str], target: Path, page: Path | None, rank: Rank) ->
             predict_rows(rank, predictor, rows, output, done)
         mesh.on_first(output.finish)
         return {} if scores is None else scores.of(rows, output, mesh)
-
-
-def _check_targets(targets: dict[str, Path | None], rows: InputRows) -> None:
-    """Before the work, not after it."""
-    taken = {os.path.realpath(file.path) for file in rows.files}
-    for flag, path in targets.items():
-        if path is None:
-            continue
-        if os.path.exists(path) and not os.path.isfile(path):
-            raise UserError(f"{flag}: {path} is not a plain file")
-        if os.path.realpath(path) in taken:
-            raise UserError(f"{flag}: {path} is the input or the output; name another file")
-        taken.add(os.path.realpath(path))
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise UserError(f"{flag}: cannot write {path}: {error.strerror}") from None
