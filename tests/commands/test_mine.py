@@ -117,6 +117,23 @@ def test_without_a_corpus_the_rows_give_the_documents(tiny_model, folder, rows, 
     assert "3 of 4 rows got fewer than 5" in caplog.text
 
 
+def test_a_pair_that_is_labelled_unrelated_does_not_set_the_margin(tiny_model, folder, tmp_path):
+    vector, query = embedder(tiny_model, folder), {"text": "q"}
+    corpus = [{"text": text} for text in "abcde"]
+    corpus.sort(key=lambda item: -torch.cosine_similarity(vector(query), vector(item), dim=0))
+    first, second, third, fourth, last = (item["text"] for item in corpus)
+
+    def mined(*rows):
+        run = config(tiny_model, tmp_path, embedding={"loss": "contrastive"})
+        return read_jsonl(qvltrain.mine(run, input=list(rows), output=tmp_path / "out.jsonl", corpus=corpus, margin=0))
+
+    assert mined(pair("q", first, label=1), pair("q", last, label=0)) == [
+        pair("q", first, negatives=[second, third, fourth], label=1),
+        pair("q", last, negatives=[second, third, fourth], label=0),
+    ]
+    assert mined(pair("q", fourth, label=0)) == [pair("q", fourth, negatives=[last], label=0)]
+
+
 def test_the_command_mines_with_a_checkpoint_and_its_output_trains(tiny_model, folder, documents, rows, tmp_path):
     run = config(tiny_model, tmp_path, data={"train": [str(folder / "pairs.jsonl")]}, optim={"lr": 1e-2})
     final, output = qvltrain.fit(run).final, tmp_path / "mined.jsonl"

@@ -50,7 +50,8 @@ class Collector:
             self.numbers.append(int(self.index.starts[row]) + part)
             sequence = cast(RetrievalSequence, step.sequences[row][part])
             self.identities.append(sequence.identity())
-            self.roles.append(sequence.role)
+            # The losses over labelled pairs list an unrelated document as a positive with a label of 0 or less.
+            self.roles.append("negative" if sequence.role == "positive" and sequence.label <= 0 else sequence.role)
 
     def finish(self, mesh: Mesh, device: torch.device) -> Collected:
         """Every rank must call this."""

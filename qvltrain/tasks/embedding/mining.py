@@ -50,9 +50,11 @@ def hard_negatives(
     place_of = {number: place for place, number in enumerate(pool.tolist())}
 
     queries = np.array(list(known))
-    sizes = np.array([len(facts.positives) for facts in known.values()])
-    positives = np.array([number for facts in known.values() for number in facts.positives])
-    weakest = np.minimum.reduceat(vectors.cosines(queries.repeat(sizes), positives), sizes.cumsum() - sizes)
+    # Where a query has only unrelated documents, nothing above those is safe to take.
+    bounds = [list(facts.positives or facts.documents) for facts in known.values()]
+    sizes = np.array(list(map(len, bounds)))
+    cosines = vectors.cosines(queries.repeat(sizes), np.concatenate(bounds))
+    weakest = np.minimum.reduceat(cosines, sizes.cumsum() - sizes)
     excluded = [[place_of[n] for n in (query, *facts.documents) if n in place_of] for query, facts in known.items()]
     _, places = vectors.search(queries, pool, min(count, len(pool)), ceilings=weakest - margin, excluded=excluded)
     found = {query: pool[hits[hits != MISSING]].tolist() for query, hits in zip(known, places)}
