@@ -80,6 +80,8 @@ def _mine(pairs: list[str], corpus: list[str], target: Path, count: int, margin:
     except UserError as error:
         raise UserError(str(error).removeprefix("data.val: ")) from None
     collected = _embed(index, encoder, rank)
+    if blank := int((collected.roles == "blank").sum()):
+        mesh.announce("--corpus: documents left out for being empty: %d", blank, level=logging.WARNING)
     pool = ("document",) if corpus else ("positive", "negative")
     found = hard_negatives(collected, index.starts, pool, count, margin)
     mesh.on_first(lambda: _write(target, mined_rows(index, found, encoder.template)))

@@ -173,6 +173,14 @@ def test_a_corpus_in_memory_and_weights_that_are_not_finite(tiny_model, tmp_path
     assert read_jsonl(output) == [pair("a", "b", negatives="c")]
 
 
+def test_an_empty_document_is_no_negative(tiny_model, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("qvltrain"), "propagate", True)
+    (corpus := tmp_path / "corpus.csv").write_text("id,title,text\n1,,\n2,,c\n")
+    options = {"input": [pair("a", "b")], "output": tmp_path / "mined.jsonl", "corpus": corpus, "margin": -2}
+    assert read_jsonl(qvltrain.mine(config(tiny_model, tmp_path), **options)) == [pair("a", "b", negatives="c")]
+    assert "left out for being empty: 1" in caplog.text
+
+
 def test_two_ranks(tiny_model, folder, documents, rows, tmp_path):
     def case(strategy):
         options = {"input": folder / "pairs.jsonl", "output": tmp_path / strategy, "corpus": folder, "margin": -0.05}

@@ -9,7 +9,7 @@ from qvltrain.data.files.rows import Row
 from qvltrain.data.values import as_text
 from qvltrain.errors import RowError
 from qvltrain.tasks.embedding.loss import shortened
-from qvltrain.tasks.embedding.rows import embedder_prompt
+from qvltrain.tasks.embedding.rows import embedder_prompt, is_blank
 from qvltrain.tasks.predictor import Example
 from qvltrain.tasks.retrieval.predict import PooledPredictor
 from qvltrain.tasks.retrieval.rows import parse_side
@@ -25,7 +25,7 @@ class EmbeddingPredictor(PooledPredictor):
             text = " ".join(as_text(row.take(name), name) for name in ("title", "text") if fields.get(name) is not None)
             row = dataclasses.replace(row, fields=fields | {"messages": [{"role": "user", "content": text.strip()}]})
         side = parse_side(row)
-        if not (side.images or side.videos or any(message.text for message in side.messages)):
+        if is_blank(side):
             raise RowError("there is nothing to embed: no text, picture or video")
         return Example([embedder_prompt(self.template, side)])
 

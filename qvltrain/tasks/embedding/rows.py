@@ -34,6 +34,10 @@ def is_punctuation(character: str) -> bool:
     return unicodedata.category(character).startswith("P")
 
 
+def is_blank(side: Conversation) -> bool:
+    return not (side.images or side.videos or any(message.text for message in side.messages))
+
+
 def embedder_prompt(template: Template, conversation: Conversation) -> TokenSequence:
     """The tokens whose last one is pooled."""
     instruction = template.config.system if conversation.system is None else conversation.system
@@ -73,7 +77,8 @@ class EmbeddingEncoder(RowEncoder):
 
     def encode(self, row: Row) -> list[TokenSequence]:
         if isinstance(row, CorpusRow):
-            return [in_role(embedder_prompt(self.template, parse_side(row)), row.role, 0.0)]
+            side = parse_side(row)
+            return [in_role(embedder_prompt(self.template, side), "blank" if is_blank(side) else row.role, 0.0)]
         settings: EmbeddingConfig = self.config.settings
         label = self._label(row.take("label"))
         sequences = [in_role(embedder_prompt(self.template, parse_side(row)), "query", 0.0)]

@@ -24,7 +24,7 @@ SHARED_COLUMNS = ("channel", "chat_template_kwargs")
 
 @dataclass
 class RetrievalSequence(TokenSequence):
-    role: str = "query"  # or positive, or negative; in a corpus, document
+    role: str = "query"  # or positive, or negative; in a corpus, document or blank
     label: float = 0.0  # how well a document matches its query
 
     def identity(self) -> bytes:
