@@ -35,6 +35,8 @@ def test_an_embedder_writes_unit_vectors(predict, theirs, tmp_path):
     rows = retrieval.retrieval_rows(tmp_path, 4)
     items = [*map(retrieval.query_of, rows), text("Cats They purr."), text("a door"), text("why?")]
     rows += [{"_id": "d1", "title": "Cats", "text": "They purr."}, {"anchor": "a door"}, {"query": "why?"}]
+    items.append(text("Dogs"))
+    rows.append({"_id": "d2", "title": "Dogs", "text": None})
     lines = predict("embedding", rows)
     vectors = torch.tensor([line.pop("embedding") for line in lines])
     expected = F.normalize(torch.stack([retrieval.embedding(*theirs, item) for item in items]))

@@ -20,9 +20,10 @@ class EmbeddingPredictor(PooledPredictor):
 
     def encode(self, row: Row) -> Example:
         fields = row.fields
-        if fields.get("text") is not None and not any(map(fields.get, (*columns.MESSAGES, *columns.QUERY, "anchor"))):
+        parts = [name for name in ("title", "text") if fields.get(name) is not None]
+        if parts and not any(map(fields.get, (*columns.MESSAGES, *columns.QUERY, "anchor"))):
             # A corpus's document. Its title goes first, as in BEIR.
-            text = " ".join(as_text(row.take(name), name) for name in ("title", "text") if fields.get(name) is not None)
+            text = " ".join(as_text(row.take(name), name) for name in parts)
             row = dataclasses.replace(row, fields=fields | {"messages": [{"role": "user", "content": text.strip()}]})
         side = parse_side(row)
         if is_blank(side):
