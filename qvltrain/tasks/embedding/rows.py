@@ -73,7 +73,13 @@ class EmbeddingEncoder(RowEncoder):
 
     def entries(self, part: str) -> list[Entry]:
         folder = corpus_folder(self.config.data) if part == "val" else None
-        return super().entries(part) if folder is None else [folder.queries(), folder.documents()]
+        if folder is None:
+            return super().entries(part)
+        queries = folder.queries()
+        if not any(address for file in queries.files for address in file.addresses()):
+            example = next(iter(folder.judgements()))
+            raise UserError(f"data.val: no query in {queries.name} has an id of the qrels, such as {example}")
+        return [queries, folder.documents()]
 
     def encode(self, row: Row) -> list[TokenSequence]:
         if isinstance(row, CorpusRow):

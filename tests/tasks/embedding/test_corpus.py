@@ -145,6 +145,12 @@ def test_bad_files(tiny_model, copy, tmp_path, file, line, message):
         qvltrain.validate(config(tiny_model, copy, tmp_path))
 
 
+def test_queries_whose_ids_are_not_those_of_the_qrels(tiny_model, copy, tmp_path):
+    (copy / "qrels/test.tsv").write_text("query-id\tcorpus-id\tscore\nQ0\t3\t1\n")
+    with pytest.raises(qvltrain.UserError, match=r"no query in .*queries.jsonl has an id of the qrels, such as Q0"):
+        qvltrain.validate(config(tiny_model, copy, tmp_path))
+
+
 def test_a_corpus_stands_alone(tiny_model, folder, items, tmp_path):
     with pytest.raises(qvltrain.UserError, match="must be its only entry"):
         qvltrain.validate(config(tiny_model, folder, tmp_path, data={"val": [str(folder), "more.jsonl"]}))
