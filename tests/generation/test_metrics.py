@@ -13,7 +13,7 @@ from torchvision.ops import box_iou
 import qvltrain
 from qvltrain import UserError
 from qvltrain.generation.generate import Completion, Generator
-from qvltrain.generation.rewards.builtin import anls, cer, exact_match, iou
+from qvltrain.generation.rewards.builtin import accuracy, anls, cer, exact_match, iou
 from qvltrain.tasks.grpo.lookup import Lookup
 from tests.support import chat, make_config, metrics, read_jsonl, write_rows
 from tests.support.jobs import saved
@@ -33,6 +33,18 @@ def test_cer_is_jiwers():
     given, known = zip(*texts(0))
     assert cer(given, known) == pytest.approx(list(map(jiwer.cer, known, given)))
     assert cer(["abc", "abc", "ab"], [["xyz", "abd"], None, ""]) == [pytest.approx(1 / 3), None, 2.0]
+
+
+def test_an_exact_match_is_where_jiwer_finds_no_edit():
+    given, known = zip(*texts(3))
+    scores = exact_match(given, known)
+    assert scores == [jiwer.cer(one, other) == 0 for one, other in zip(known, given)] and set(scores) == {0, 1}
+
+
+def test_accents_count_alike_however_they_are_stored():
+    given, known = ["Vi\u1ec7t", "Viet"], [["x", "Vie\u0323\u0302t"]] * 2
+    assert exact_match(given, known) == accuracy(given, known) == [1, 0]
+    assert anls(given, known) == [1, 0.75] and cer(given, known) == [0, 0.25]
 
 
 def test_anls_is_that_of_the_package():

@@ -5,6 +5,7 @@ import importlib.util
 import itertools
 import re
 import threading
+import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -138,7 +139,12 @@ def _reply(text: str) -> str:
 
 def _after_thought(text: str) -> str:
     """Of a text that is compared letter by letter. Only one that opens with a thought has one."""
-    return (_reply(text) if text.lstrip().startswith("<think>") else text).strip()
+    return _composed(_reply(text) if text.lstrip().startswith("<think>") else text).strip()
+
+
+def _composed(text: str) -> str:
+    """Qwen's tokenizers join letters and accents, so a model writes them joined, however a file stores them."""
+    return unicodedata.normalize("NFC", text)
 
 
 def _answer(text: str) -> str:
@@ -180,7 +186,7 @@ def _boxed(text: str) -> str | None:
 
 
 def _bare_answer(text: str) -> str:
-    text = _tagged(text) or text
+    text = _composed(_tagged(text) or text)
     return " ".join((_boxed(text) or text).split()).removesuffix(".")
 
 
