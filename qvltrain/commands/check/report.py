@@ -42,7 +42,7 @@ def build_report(survey: Survey) -> Report:
     for part in survey.parts:
         report.bad_rows += part.bad_rows
         if part.usable.any():
-            report.tables += [_channels(part), *_histograms(part)]
+            report.tables += [_channels(part), *_kinds(part, survey.encoder.kinds), *_histograms(part)]
         else:
             report.obstacles.append(f"data.{part.name}: no usable row")
         for text, count in Counter(row.reason for row in part.suspect_rows).items():
@@ -80,6 +80,11 @@ def _channels(part: Part) -> Table:
         for name, chosen in [*groups, ("all", part.usable)]
     ]
     return Table(f"Tokens per channel ({part.name})", ["channel", "rows", "tokens", "labelled"], rows)
+
+
+def _kinds(part: Part, kinds: tuple[str, ...]) -> list[Table]:
+    rows = [[kind, f"{part.kinds[kind]:,}", f"{part.kinds[kind] / part.usable.sum():.1%}"] for kind in kinds]
+    return [Table(f"Rows per kind ({part.name})", ["kind", "rows", "share"], rows)] if kinds else []
 
 
 def _histograms(part: Part) -> list[Table]:

@@ -30,6 +30,7 @@ class _Finding:
     suspect: str | None = None
     fault: str | None = None
     lost_thoughts: int = 0
+    kind: str | None = None
 
 
 @dataclass
@@ -41,6 +42,7 @@ class Part:
     pictures_per_row: np.ndarray
     picture_tokens: Counter[int] = field(default_factory=Counter)
     clip_tokens: Counter[int] = field(default_factory=Counter)
+    kinds: Counter[str] = field(default_factory=Counter)  # usable rows of each of the encoder's
     bad_rows: list[BadRow] = field(default_factory=list)
     suspect_rows: list[BadRow] = field(default_factory=list)
     lost_thoughts: Counter[str] = field(default_factory=Counter)  # by file and line
@@ -74,6 +76,8 @@ def _survey_part(name: str, index: Index, encoder: RowEncoder) -> Part:
         for counter, sizes in ((part.picture_tokens, found.pictures), (part.clip_tokens, found.clips)):
             for tokens in sizes:
                 counter[tokens] += int(copies[number])
+        if found.kind is not None:
+            part.kinds[found.kind] += int(copies[number])
         if found.fault is not None:
             part.bad_rows.append(BadRow(*index.place(row), found.fault))
         if found.suspect is not None:
@@ -89,10 +93,10 @@ def _survey_part(name: str, index: Index, encoder: RowEncoder) -> Part:
 def _examine(index: Index, encoder: RowEncoder, row: int) -> _Finding:
     try:
         stored = index.read(row)
-        fields, spelled = stored.fields, repr(stored.fields)
+        fields, spelled, kind = stored.fields, repr(stored.fields), encoder.kind(stored)
         lost_thoughts = encoder.lost_thoughts(stored) if THOUGHT.search(spelled) else 0
         if not index.sizes(row)["patches"].any() and not SUSPECT_TEXT.search(spelled):
-            return _Finding(lost_thoughts=lost_thoughts)
+            return _Finding(lost_thoughts=lost_thoughts, kind=kind)
         sequences = index.encode(row, encoder)
         spans = [span for sequence in sequences for span in sequence.spans if span.first_frame == 0]
         for media in {span.media for span in spans}:
@@ -108,6 +112,7 @@ def _examine(index: Index, encoder: RowEncoder, row: int) -> _Finding:
         tuple(span.tokens * len(span.media.pair_times) for span in spans if isinstance(span.media, Clip)),
         f"the model reads {text} as plain text" if text else stray_box,
         lost_thoughts=lost_thoughts,
+        kind=kind,
     )
 
 

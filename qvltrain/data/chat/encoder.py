@@ -18,6 +18,7 @@ class RowEncoder:
     inseparable = False  # Whether a row's sequences must share a pass, in their order, even beyond `micro_tokens`.
     uses_chat_template = True
     passes_columns_on = False  # Then the task names the unread ones itself, once it has loaded the user's code.
+    kinds: tuple[str, ...] = ()  # of rows, which `check` counts
 
     def __init__(self, config: Config, template: Template) -> None:
         self.config, self.template = config, template
@@ -48,6 +49,10 @@ class RowEncoder:
     def lost_thoughts(self, row: Row) -> int:
         """For `check`: how many of a usable row's thoughts would be trained, did the template not leave them out."""
         return 0
+
+    def kind(self, row: Row) -> str | None:
+        """For `check`: which of `kinds` a usable row is."""
+        return None
 
     def settings(self) -> object:
         """Whatever outside the `data` section changes the result, as JSON values."""

@@ -13,6 +13,8 @@ from qvltrain.tasks.preference.rows import AnswerEncoder, judged
 
 
 class VerdictEncoder(AnswerEncoder):
+    kinds = ("desirable", "undesirable")
+
     def __init__(self, config: Config, template: Template) -> None:
         if config.batch.rows == 1 and config.settings.estimates_kl:
             raise UserError(
@@ -25,6 +27,9 @@ class VerdictEncoder(AnswerEncoder):
         if (good := verdict(row)) is None:
             raise RowError("no label: expected true or false in that column, to which data.columns can rename another")
         return [self.answer(conversation_of(row), "chosen" if good else "rejected")]
+
+    def kind(self, row: Row) -> str:
+        return "desirable" if verdict(row) else "undesirable"
 
     def lost_thoughts(self, row: Row) -> int:
         return self.template.lost_thoughts(conversation_of(row))

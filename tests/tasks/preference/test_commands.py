@@ -7,10 +7,11 @@ from safetensors.torch import load_file, save_file
 
 import qvltrain
 from qvltrain.cli import main
+from qvltrain.commands.check import run_check
 from qvltrain.commands.plan.report import make_plan
 from qvltrain.config import to_yaml
 from qvltrain.demo import write_demo
-from tests.support import ROOT, chat, metrics, read_jsonl, write_rows
+from tests.support import ROOT, chat, metrics, read_jsonl, write_picture, write_rows
 from tests.support.described import describe
 from tests.support.preference import preference_config
 
@@ -32,6 +33,17 @@ def test_check_shows_the_verdicts_and_names_bad_rows(task, tiny_model, tmp_path,
     assert main(["check", "--config", str(tmp_path / "run.yaml"), "--html", str(tmp_path / "page.html")]) != 0
     assert f"rows.jsonl:3: no {'label' if task == 'kto' else 'rejected answer'}" in "".join(capsys.readouterr())
     assert all(f">{role} · " in (tmp_path / "page.html").read_text() for role in ("chosen", "rejected"))
+
+
+def test_check_counts_the_good_and_bad_rows_that_train(tiny_model, tmp_path):
+    good, bad, unusable = ROWS["kto"]
+    rows = [good, bad, unusable, bad | {"images": [write_picture(tmp_path / "a.png", 64, 64)]}]
+    train, val = write_rows(tmp_path / "train.jsonl", rows), write_rows(tmp_path / "val.jsonl", [good])
+    data = {"val": [str(val)], "on_bad_row": "skip"}
+    config = preference_config("kto", tiny_model, f"{train}#8", tmp_path / "run", data=data)
+    tables = {table.title: table.rows for table in run_check(qvltrain.load_config(config)).tables}
+    assert tables["Rows per kind (train)"] == [["desirable", "2", "33.3%"], ["undesirable", "4", "66.7%"]]
+    assert tables["Rows per kind (val)"] == [["desirable", "1", "100.0%"], ["undesirable", "0", "0.0%"]]
 
 
 @pytest.mark.parametrize(("task", "second", "length"), [("dpo", "Yes", 4), ("kto", "No", 5)])
