@@ -73,8 +73,9 @@ def forecast(config: Config, blueprint: Blueprint, job: Job, cluster: Cluster, e
         return _best_passes(_Forecaster(config, blueprint, job, cluster, element_size, layout, reason))
 
     plain = under(layout)
-    # A rollout engine may hold memory that the forecast does not count.
-    if config.parallel.keep != "auto" or not (plain.fits and job.training) or config.needs.generation:
+    # The forecast knows neither a CPU's memory and speed, nor what memory a rollout engine holds.
+    uncertain = cluster.on_cpus or config.needs.generation
+    if config.parallel.keep != "auto" or not (plain.fits and job.training) or uncertain:
         return plain
     keeping = dict.fromkeys(map(layout.keeping, ("weights", "gradients", "all")))
     options = [plain, *(under(other) for other in keeping if other != layout)]

@@ -43,15 +43,13 @@ class Placement:
 
         It refuses a job whose steps after the first `done` cannot fit.
         """
-        cluster = Cluster(mesh.size, per_node, min(mesh.gather(card_bytes(device, per_node))))
+        cluster = Cluster(mesh.size, per_node, min(mesh.gather(card_bytes(device, per_node))), device.type != "cuda")
         # From the first step on, whatever is done, so that a resumed run chooses as it did before.
         advisor = Advisor(config, blueprint, Job.of(config, index, training), cluster, dtype.itemsize)
         result = advisor.forecast()
-        if not result.fits and device.type == "cuda":
+        if not result.fits and not cluster.on_cpus:
             advisor.refuse_if_hopeless(index, done)
         layout = result.layout
-        if device.type != "cuda" and config.parallel.keep == "auto":
-            layout = layout.keeping("none")  # The forecast knows neither a CPU's memory nor its speed.
         sequence = f", sequence parallel over {mesh.sequence_size}" * (mesh.sequence_size > 1)
         mesh.announce("Parallel: %s%s%s", layout, sequence, f" (auto: {result.reason})" * bool(result.reason))
         if config.batch.micro_tokens == "auto":

@@ -53,6 +53,7 @@ class Cluster:
     gpus: int
     per_node: int
     memory_bytes: float  # of one card
+    on_cpus: bool = False  # Then `gpus` counts processes, and the rates in this file do not hold.
 
 
 class Pass(NamedTuple):

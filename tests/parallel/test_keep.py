@@ -7,7 +7,12 @@ import qvltrain
 from benchmarks.traffic import write_job
 from qvltrain.commands.plan.report import advisor_for
 from qvltrain.parallel.engines.gradient_sums import GradientSums
+from qvltrain.parallel.mesh import Mesh
+from qvltrain.runtime import runtime
+from qvltrain.runtime.memory import GIB
+from tests.runtime.test_advice import index_of
 from tests.support import SGD, assert_close_tensors, make_config, metrics, mixed_rows, weights, write_rows
+from tests.support.described import describe
 from tests.support.preference import pair_rows
 from tests.support.retrieval import retrieval_rows
 
@@ -29,6 +34,29 @@ def test_auto_keeps_what_fits_and_pays(tmp_path, gib, passes, overrides, kept):
     result = advisor_for(config, 16, gib).forecast()
     assert result.fits
     assert (result.layout.keeps_weights, result.layout.keeps_gradients) == kept
+
+
+@pytest.fixture
+def place(tmp_path, monkeypatch):
+    """As the first of 8 ranks with so many GiB each."""
+    model, index = describe(tmp_path, "2b"), index_of([2048] * 256)
+    monkeypatch.setattr(Mesh, "gather", lambda mesh, value: [value])
+
+    def choose(device, gib, *overrides):
+        values = {"model": {"path": str(model)}, "data": {"train": ["rows.jsonl"]}, "batch": {"rows": 256}}
+        advisor = advisor_for(qvltrain.load_config(values, overrides), 8, gib, index)
+        monkeypatch.setattr(runtime, "card_bytes", lambda *_: gib * GIB)
+        where = Mesh(0, 8), torch.device(device), torch.bfloat16, 8
+        return runtime.Placement.choose(advisor.config, advisor.blueprint, *where, index, training=True)
+
+    return choose
+
+
+def test_a_cpus_passes_are_those_for_keeping_nothing(place):
+    job = 32, "parallel.strategy=fsdp"
+    plain = place("cpu", *job, "parallel.keep=none")
+    assert place("cuda", *job).micro_tokens != plain.micro_tokens
+    assert place("cpu", *job) == plain
 
 
 def test_a_sum_is_not_lost_in_silence():
