@@ -86,6 +86,15 @@ def plan_layout(
     return choose_layout(config, blueprint, options, element_size, device_bytes)
 
 
+def idle_keep(keep: str, layout: Layout) -> str | None:
+    """A warning where `parallel.keep` changes nothing. What `auto` picks depends on the cards, so this is no error."""
+    if keep != "auto" and layout.strategy == "ddp":
+        return f"parallel.keep: {keep} has no effect under ddp, which shards nothing; set parallel.strategy to shard"
+    if keep == "weights" and not layout.keeps_weights:
+        return f"parallel.keep: weights has no effect under {layout.strategy}, whose weights are always whole"
+    return None
+
+
 def require_packages(layout: Layout) -> None:
     if layout.strategy.startswith("zero") and importlib.util.find_spec("deepspeed") is None:
         raise UserError(f"parallel.strategy: {layout.strategy} needs DeepSpeed: pip install 'qvltrain[deepspeed]'")

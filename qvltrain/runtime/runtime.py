@@ -1,5 +1,6 @@
 """A loaded, placed model with its mesh and its memory policy. It needs no Trainer."""
 
+import logging
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +13,7 @@ from qvltrain.models.inputs import MicroBatch, PassSize
 from qvltrain.models.network import Head, part_of
 from qvltrain.models.picture_cache import PictureCache
 from qvltrain.models.source import ReadWeight
-from qvltrain.parallel.layout import engine_for
+from qvltrain.parallel.layout import engine_for, idle_keep
 from qvltrain.parallel.mesh import Mesh
 from qvltrain.parallel.sizing import Layout, run_footprint
 from qvltrain.runtime.advice import Advisor
@@ -52,6 +53,8 @@ class Placement:
         layout = result.layout
         sequence = f", sequence parallel over {mesh.sequence_size}" * (mesh.sequence_size > 1)
         mesh.announce("Parallel: %s%s%s", layout, sequence, f" (auto: {result.reason})" * bool(result.reason))
+        if training and (warning := idle_keep(config.parallel.keep, layout)):
+            mesh.announce("%s", warning, level=logging.WARNING)
         if config.batch.micro_tokens == "auto":
             mesh.announce("Passes: up to %s tokens (auto)", f"{result.micro_tokens:,}")
         return cls(device, dtype, mesh, layout, result.micro_tokens, result.largest_pass)

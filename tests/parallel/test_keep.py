@@ -1,5 +1,7 @@
 """`parallel.keep`: what `auto` chooses, and the tasks whose steps are more than forward and backward by turns."""
 
+import logging
+
 import pytest
 import torch
 
@@ -57,6 +59,21 @@ def test_a_cpus_passes_are_those_for_keeping_nothing(place):
     plain = place("cpu", *job, "parallel.keep=none")
     assert place("cuda", *job).micro_tokens != plain.micro_tokens
     assert place("cpu", *job) == plain
+
+
+@pytest.mark.parametrize(
+    ("gib", "overrides", "warning"),
+    [
+        (80, ["parallel.keep=all"], "parallel.keep: all has no effect under ddp"),
+        (80, ["parallel.keep=weights", "parallel.strategy=zero2"], "parallel.keep: weights has no effect under zero2"),
+        (32, ["parallel.keep=weights"], ""),
+        (80, [], ""),
+    ],
+)
+def test_a_setting_without_effect_is_named(place, caplog, monkeypatch, gib, overrides, warning):
+    monkeypatch.setattr(logging.getLogger("qvltrain"), "propagate", True)
+    place("cuda", gib, *overrides)
+    assert warning in caplog.text and ("no effect" in caplog.text) == bool(warning)
 
 
 def test_a_sum_is_not_lost_in_silence():
