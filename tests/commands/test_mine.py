@@ -72,7 +72,7 @@ def expected_rows(model, folder, rows, corpus, count, margin):
 
         ceiling, found = min(cosine(item) for other in same for item in other["positive"]) - margin, []
         for item in sorted(corpus, key=cosine, reverse=True):
-            if cosine(item) <= ceiling and side(item) not in seen + found:
+            if any(item.values()) and cosine(item) <= ceiling and side(item) not in seen + found:
                 found.append(side(item))
         expected.append(
             (side(row["anchor"]), [*map(side, row["positive"])], [*map(side, row["negative"]), *found[:count]])
