@@ -7,7 +7,7 @@ import torch
 
 from qvltrain import UserError, load_config
 from qvltrain.cli import main
-from qvltrain.commands.plan.report import make_plan
+from qvltrain.commands.plan.report import advisor_for, make_plan
 from qvltrain.config.schema import ModelConfig
 from qvltrain.models.blueprint import Blueprint
 from qvltrain.models.flops import FlopCounter
@@ -137,3 +137,12 @@ def test_matrix_flops_match_pytorchs_counter(tiny_model, sft_rows):
     ours = len(batch.ids) * arithmetic.per_token + len(batch.targets.index) * arithmetic.per_label
     patch_embedding = 2 * patches * 1536 * 64
     assert (ours + patches * arithmetic.per_patch) / 3 == counted - patch_embedding
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "size", "expert"), [("sft-30b-lora", "30b", 1), ("sft-30b-full", "30b", 8), ("sft-235b-full", "235b", 8)]
+)
+def test_the_shipped_mixtures_fit_their_cards(tmp_path, name, size, expert):
+    result = advisor_for(load_config(name, [f"model.path={describe(tmp_path, size)}"]), None, None).forecast()
+    assert result.fits and result.peak_bytes < 80 * 2**30 and result.layout.expert == expert
