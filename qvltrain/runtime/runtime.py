@@ -1,5 +1,6 @@
 """A loaded, placed model with its mesh and its memory policy. It needs no Trainer."""
 
+import logging
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +13,7 @@ from qvltrain.models.inputs import MicroBatch, PassSize
 from qvltrain.models.network import Head, part_of
 from qvltrain.models.picture_cache import PictureCache
 from qvltrain.models.source import ReadWeight
-from qvltrain.parallel.layout import engine_for
+from qvltrain.parallel.layout import engine_for, idle_keep
 from qvltrain.parallel.mesh import Mesh
 from qvltrain.parallel.sizing import Layout, run_footprint
 from qvltrain.runtime.advice import Advisor
@@ -43,17 +44,17 @@ class Placement:
 
         It refuses a job whose steps after the first `done` cannot fit.
         """
-        cluster = Cluster(mesh.size, per_node, min(mesh.gather(card_bytes(device, per_node))))
+        cluster = Cluster(mesh.size, per_node, min(mesh.gather(card_bytes(device, per_node))), device.type != "cuda")
         # From the first step on, whatever is done, so that a resumed run chooses as it did before.
         advisor = Advisor(config, blueprint, Job.of(config, index, training), cluster, dtype.itemsize)
         result = advisor.forecast()
-        if not result.fits and device.type == "cuda":
+        if not result.fits and not cluster.on_cpus:
             advisor.refuse_if_hopeless(index, done)
         layout = result.layout
-        if device.type != "cuda" and config.parallel.keep == "auto":
-            layout = layout.keeping("none")  # The forecast knows neither a CPU's memory nor its speed.
         sequence = f", sequence parallel over {mesh.sequence_size}" * (mesh.sequence_size > 1)
         mesh.announce("Parallel: %s%s%s", layout, sequence, f" (auto: {result.reason})" * bool(result.reason))
+        if training and (warning := idle_keep(config.parallel.keep, layout)):
+            mesh.announce("%s", warning, level=logging.WARNING)
         if config.batch.micro_tokens == "auto":
             mesh.announce("Passes: up to %s tokens (auto)", f"{result.micro_tokens:,}")
         return cls(device, dtype, mesh, layout, result.micro_tokens, result.largest_pass)

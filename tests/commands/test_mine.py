@@ -72,7 +72,7 @@ def expected_rows(model, folder, rows, corpus, count, margin):
 
         ceiling, found = min(cosine(item) for other in same for item in other["positive"]) - margin, []
         for item in sorted(corpus, key=cosine, reverse=True):
-            if cosine(item) <= ceiling and side(item) not in seen + found:
+            if any(item.values()) and cosine(item) <= ceiling and side(item) not in seen + found:
                 found.append(side(item))
         expected.append(
             (side(row["anchor"]), [*map(side, row["positive"])], [*map(side, row["negative"]), *found[:count]])
@@ -117,6 +117,23 @@ def test_without_a_corpus_the_rows_give_the_documents(tiny_model, folder, rows, 
     assert "3 of 4 rows got fewer than 5" in caplog.text
 
 
+def test_a_pair_that_is_labelled_unrelated_does_not_set_the_margin(tiny_model, folder, tmp_path):
+    vector, query = embedder(tiny_model, folder), {"text": "q"}
+    corpus = [{"text": text} for text in "abcde"]
+    corpus.sort(key=lambda item: -torch.cosine_similarity(vector(query), vector(item), dim=0))
+    first, second, third, fourth, last = (item["text"] for item in corpus)
+
+    def mined(*rows):
+        run = config(tiny_model, tmp_path, embedding={"loss": "contrastive"})
+        return read_jsonl(qvltrain.mine(run, input=list(rows), output=tmp_path / "out.jsonl", corpus=corpus, margin=0))
+
+    assert mined(pair("q", first, label=1), pair("q", last, label=0)) == [
+        pair("q", first, negatives=[second, third, fourth], label=1),
+        pair("q", last, negatives=[second, third, fourth], label=0),
+    ]
+    assert mined(pair("q", fourth, label=0)) == [pair("q", fourth, negatives=[last], label=0)]
+
+
 def test_the_command_mines_with_a_checkpoint_and_its_output_trains(tiny_model, folder, documents, rows, tmp_path):
     run = config(tiny_model, tmp_path, data={"train": [str(folder / "pairs.jsonl")]}, optim={"lr": 1e-2})
     final, output = qvltrain.fit(run).final, tmp_path / "mined.jsonl"
@@ -156,6 +173,14 @@ def test_a_corpus_in_memory_and_weights_that_are_not_finite(tiny_model, tmp_path
     assert read_jsonl(output) == [pair("a", "b", negatives="c")]
 
 
+def test_an_empty_document_is_no_negative(tiny_model, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("qvltrain"), "propagate", True)
+    (corpus := tmp_path / "corpus.csv").write_text("id,title,text\n1,,\n2,,c\n")
+    options = {"input": [pair("a", "b")], "output": tmp_path / "mined.jsonl", "corpus": corpus, "margin": -2}
+    assert read_jsonl(qvltrain.mine(config(tiny_model, tmp_path), **options)) == [pair("a", "b", negatives="c")]
+    assert "left out for being empty: 1" in caplog.text
+
+
 def test_two_ranks(tiny_model, folder, documents, rows, tmp_path):
     def case(strategy):
         options = {"input": folder / "pairs.jsonl", "output": tmp_path / strategy, "corpus": folder, "margin": -0.05}
@@ -185,6 +210,7 @@ def test_a_bad_row_is_named_or_skipped(tiny_model, tmp_path):
         ({"corpus": "empty.jsonl"}, "^no usable row: empty.jsonl is empty"),
         ({"output": "rows.jsonl"}, "--output: .* is read"),
         ({"output": "mined.parquet"}, "--output: .* name a .jsonl file"),
+        ({"output": "run.yaml"}, "--output: .* name a .jsonl file"),
         ({"output": "."}, "--output: .* is a folder"),
         ({"overrides": ["task=reranker"]}, "task: .*embedder"),
     ],
