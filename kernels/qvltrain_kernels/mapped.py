@@ -6,6 +6,7 @@ from torch import Tensor
 
 class _Mapped:
     def __init__(self, size: int) -> None:
+        # Allocated by CUDA: pages that are merely registered with it may have another address on the GPU.
         self.pinned = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
         address = self.pinned.data_ptr(), False
         self.__cuda_array_interface__ = {"shape": (size,), "typestr": "|u1", "data": address, "version": 2}

@@ -7,13 +7,12 @@ import torch
 
 import qvltrain
 import qvltrain_kernels
-from tests.gpu.test_parallel import as_its_own_node
 from tests.gpu.waits import no_waits_in
 from tests.kernels.expert_cases import *  # noqa: F403  (collected here, they test the kernels on a GPU)
 from tests.kernels.expert_cases import assert_matches_formula, build, draw, results
 from tests.support import direct, metrics, read_jsonl, reference, relative_error
 from tests.support.grpo import grpo_config
-from tests.support.launch import launch
+from tests.support.launch import as_its_own_node, launch
 from tests.support.mixtures import write_mixture
 from tests.support.parallel import LORA, UnevenJob
 
@@ -92,15 +91,33 @@ def test_mapped_memory_takes_no_device_memory():
     assert mapped.cpu().equal(values.cpu())
 
 
-def test_two_ranks_that_divide_the_experts_equal_one_process(mixture, tmp_path):
-    job, models = UnevenJob(tmp_path, mixture), {"full": {"router_loss": 0.1}, "lora": LORA}
-    parallel = {"expert": 2, "timeout": 90}
+MODELS = {"full": {"router_loss": 0.1}, "lora": LORA}
+LAYOUTS = {
+    "ep4": ("full", {"expert": 4}),
+    "ep2-sp4": ("full", {"expert": 2, "sequence": 4, "keep": "all"}),
+    "ep2-hybrid": ("full", {"expert": 2, "shard_devices": 2}),
+    "ep2-lora": ("lora", {"expert": 2}),
+    "ddp": ("full", {"strategy": "ddp"}),
+    "fsdp": ("full", {"strategy": "fsdp"}),
+    "zero2": ("full", {"strategy": "zero2"}),
+    "zero3": ("full", {"strategy": "zero3"}),
+}
+
+
+@pytest.fixture(scope="module")
+def four_ranks(mixture, tmp_path_factory):
+    job = UnevenJob(tmp_path_factory.mktemp("nodes"), mixture)
+    for kind, model in MODELS.items():
+        qvltrain.fit(job.config(kind, model=model, trainer=BF16), ["data.workers=0"])
     cases = {
-        f"{name}-ep2": job.config(f"{name}-ep2", model=model, parallel=parallel, trainer=BF16)
-        for name, model in models.items()
+        name: job.config(name, model=MODELS[kind], parallel=parallel | {"timeout": 90}, trainer=BF16)
+        for name, (kind, parallel) in LAYOUTS.items()
     }
-    runs = launch(tmp_path, 2, cases, 2, 300, as_its_own_node)
-    for name, model in models.items():
-        qvltrain.fit(job.config(name, model=model, trainer=BF16), ["data.workers=0"])
-        assert [result.steps for result in runs[f"{name}-ep2"]] == [3, 3]
-        job.assert_same_16_bit_run(f"{name}-ep2", name)
+    return job, launch(job.folder, 4, cases, 4, 400, as_its_own_node)
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_four_ranks_over_nccl_equal_one_process(four_ranks, name):
+    job, runs = four_ranks
+    assert [result.steps for result in runs[name]] == [3] * 4
+    job.assert_same_16_bit_run(name, LAYOUTS[name][0])
