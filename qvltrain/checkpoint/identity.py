@@ -14,6 +14,11 @@ from qvltrain.config.tasks import TASKS, task_spec
 from qvltrain.data.batches.index import Index
 from qvltrain.models.blueprint import Blueprint
 
+# They shape training, but neither the model's parameters nor what it computes from them.
+TRAINING_KEYS = ("model.router_loss", "model.lora.dropout")
+# How the keys begin that select which weights train.
+SELECTING_PREFIXES = ("model.freeze", "model.trainable_parameters", "model.full")
+
 
 def identity(config: Config, blueprint: Blueprint, train: Index) -> dict[str, Any]:
     settings = _settings(config)
@@ -40,7 +45,13 @@ def _settings(config: Config) -> dict[str, Any]:
 
 def model_difference(old: dict[str, Any], new: dict[str, Any]) -> str | None:
     """The first change that keeps the old run's weights from fitting the new run's model."""
-    return _changed_setting(old, new, "model.") or (
+    settings = new["settings"]
+    # The selection also places new adapters and new tokens' rows, and says what a reference shares with the policy.
+    structural = (
+        settings["model.lora.rank"] or settings["model.new_tokens"] or f"{settings['task']}.reference" in settings
+    )
+    ignored = TRAINING_KEYS + SELECTING_PREFIXES * (not structural)
+    return _changed_setting(old, new, "model.", ignored) or (
         "model.path holds other weights" if old["model"] != new["model"] else None
     )
 
@@ -62,13 +73,15 @@ def difference(old: dict[str, Any], new: dict[str, Any]) -> str | None:
     return None
 
 
-def _changed_setting(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> str | None:
+def _changed_setting(
+    old: dict[str, Any], new: dict[str, Any], prefix: str = "", ignored: tuple[str, ...] = ()
+) -> str | None:
     released = {"data.template": RELEASED_TEMPLATE}
     # Any other key that the old run's version did not know was at its default.
     model = ModelConfig(lora=LoraConfig() if old["settings"].get("model.lora.rank") else None)
     before = _settings(Config(task=new["settings"]["task"], model=model)) | released | old["settings"]
     for key, value in (released | new["settings"]).items():
-        if key.startswith(prefix) and before[key] != value:
+        if key.startswith(prefix) and not key.startswith(ignored) and before[key] != value:
             return f"{key} was {json.dumps(before[key])} and is now {json.dumps(value)}"
     return None
 
