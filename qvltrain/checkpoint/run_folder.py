@@ -159,6 +159,12 @@ class RunFolder:
         for root in (folder / "checkpoints", folder):
             if steps := mesh.on_first(lambda root=root: saved_steps(root)):  # type: ignore[misc]
                 raise UserError(f"resume: name one checkpoint, such as {steps[max(steps)]}")
+        for key, file in (("model.adapter", "adapter_config.json"), ("model.path", "config.json")):
+            if mesh.on_first((folder / file).exists):
+                raise UserError(
+                    f"resume: {folder} is an export, not a checkpoint. Set {key}={folder} and resume=never to use its "
+                    "weights (to train them, with another output_dir), or resume=auto to go on with the run"
+                )
         try:
             return open_verified(folder, mesh)
         except DamagedCheckpoint as error:

@@ -270,6 +270,14 @@ def test_a_wrong_resume_path_says_what_is_wanted(configure, _crashed, tmp_path):
             qvltrain.fit(configure(tmp_path), [f"resume={path}"])
 
 
+def test_an_export_in_resume_is_told_its_key(configure, whole, tmp_path):
+    (adapter := tmp_path / "adapter").mkdir()
+    (adapter / "adapter_config.json").write_text("{}")
+    for key, folder in (("path", whole / "final"), ("adapter", adapter)):
+        with pytest.raises(UserError, match=f"is an export, not a checkpoint. Set model.{key}={folder} and"):
+            qvltrain.fit(configure(tmp_path / "run"), [f"resume={folder}"])
+
+
 def test_a_checkpoint_without_optimiser_state_exports_but_does_not_resume(configure, tmp_path):
     config = configure(tmp_path / "run", checkpoint={"optimizer": False})
     crash(config, after=2)
