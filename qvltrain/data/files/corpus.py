@@ -23,6 +23,11 @@ SPLITS = ("validation", "test", "train")
 ID_COLUMNS = {"query": ("_id", "query-id", "query_id", "id"), "document": ("_id", "corpus-id", "corpus_id", "id")}
 TEXT_COLUMNS = {"query": ("text", "query"), "document": ("text",)}
 CONTENT_COLUMNS = (*columns.MESSAGES, *columns.IMAGES, *columns.VIDEOS)
+HEADERS = {
+    "corpus": "the columns _id and text",
+    "queries": "the columns _id and text",
+    "qrels": "the columns query-id, corpus-id and score",
+}
 
 
 @dataclass(frozen=True)
@@ -123,7 +128,7 @@ class CorpusFolder:
             names = [f"{place}/{file}" for file in folder_files(name, self._top / place, list, None, splits)[0]]
         renames, cache = self.config.columns, cache_folder(self.config)
         files = [RowFile.open(f"{self.name.rstrip('/')}/{file}", self._top / file, renames, cache) for file in names]
-        return Entry(name, [replace(file, top=self._top) for file in files], None)
+        return Entry(name, [replace(file, top=self._top, header=HEADERS[part]) for file in files], None)
 
 
 def _id(row: Row, names: Sequence[str]) -> str | None:
@@ -134,7 +139,7 @@ def _id(row: Row, names: Sequence[str]) -> str | None:
 def _judgement(row: Row) -> tuple[str, str, int]:
     query, document = _id(row, ("query-id", "query_id")), _id(row, ("corpus-id", "corpus_id"))
     if query is None or document is None:
-        raise RowError(f"expected the columns query-id, corpus-id and score, got {brief(list(row.fields))}")
+        raise RowError(f"expected {HEADERS['qrels']}, got {brief(list(row.fields))}")
     if not (grade := as_number(row.take("score"), "score")).is_integer():
         raise RowError(f"score: expected a whole number, got {grade}")
     return query, document, int(grade)

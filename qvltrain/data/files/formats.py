@@ -47,13 +47,13 @@ def layout_of(path: Path) -> str:
         return layout
 
 
-def read_records(path: Path, name: str, renames: Mapping[str, str]) -> Iterator[Record]:
-    """`renames` are those of `data.columns`, by which a table's header may be known."""
+def read_records(path: Path, name: str, renames: Mapping[str, str], header: str) -> Iterator[Record]:
+    """`renames` are those of `data.columns`, by which a table's header may be known. `header` describes it."""
     with naming_faults(name), _opened(path) as (layout, file):
         if layout in ARROW_KINDS:
             yield from arrow_records(file, layout)
         elif layout == "table":
-            yield from table_records(file, renames, tabs=_suffix(path) == ".tsv")
+            yield from table_records(file, renames, tabs=_suffix(path) == ".tsv", wanted=header)
         elif layout == "document":
             yield from _document_records(file)
         elif layout in ("lines", IN_PLACE):

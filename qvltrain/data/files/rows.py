@@ -74,6 +74,7 @@ class RowFile:
     table: bool = False  # Its cells are all text.
     padded: bool = False  # It comes from Arrow, where a null key may be that of another row.
     as_released: bool = False
+    header: str = "a column such as messages, query or response"  # what a table without one is told to add
 
     @classmethod
     def open(cls, name: str, path: Path, renames: Mapping[str, str], cache: Path) -> "RowFile":
@@ -89,7 +90,7 @@ class RowFile:
         return [str(self.path), file_stamp(self.path), self.top and str(self.top), self.as_released]
 
     def records(self) -> Iterator[Record]:
-        return read_records(self.path, self.name, self.renames)
+        return read_records(self.path, self.name, self.renames, self.header)
 
     def convert(self) -> None:
         if self.converted is None or _stored_remarks(self.converted) is not None:

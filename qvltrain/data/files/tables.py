@@ -21,8 +21,11 @@ SWALLOWED = (
 )
 
 
-def table_records(text: IO[str], renames: Mapping[str, str], tabs: bool) -> Iterator[Record]:
-    """`tabs` says that the file's name promises them, which matters where there is only one column."""
+def table_records(text: IO[str], renames: Mapping[str, str], tabs: bool, wanted: str) -> Iterator[Record]:
+    """`tabs` says that the file's name promises them, which matters where there is only one column.
+
+    `wanted` describes the header to a user whose file has none.
+    """
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
     targets = {columns.folded(old): new for old, new in renames.items()}
     lines = bounded_lines(text)
@@ -31,7 +34,7 @@ def table_records(text: IO[str], renames: Mapping[str, str], tabs: bool) -> Iter
         return
     known = columns.KNOWN | columns.OF_TASKS
     known |= {name for path in targets for name in (path, path.partition(".")[0])}
-    titles, delimiter = _find_header(head, known, "\t" * tabs + DELIMITERS)
+    titles, delimiter = _find_header(head, known, "\t" * tabs + DELIMITERS, wanted)
     for number, line in enumerate(head[:titles], start=1):
         if line.strip(PADDING + DELIMITERS) and not line.startswith("sep="):
             yield number, Remark(f"what stands above the header on line {titles + 1} is not read")
@@ -39,18 +42,14 @@ def table_records(text: IO[str], renames: Mapping[str, str], tabs: bool) -> Iter
     yield from _rows(itertools.chain(head[titles:], lines), titles + 1, delimiter, spaced, targets)
 
 
-def _find_header(lines: list[str], known: Collection[str], delimiters: str) -> tuple[int, str]:
+def _find_header(lines: list[str], known: Collection[str], delimiters: str, wanted: str) -> tuple[int, str]:
     """The place and the delimiter of the first line with a known column."""
     headers = [(place, _as_header(line, known, delimiters)) for place, line in enumerate(lines) if line.strip(PADDING)]
     for (place, (delimiter, width)), (_, (_, next_width)) in itertools.pairwise([*headers, (0, ("", 0))]):
         # One word right above a header, such as Answers, is a title.
         if width > 1 or (width and next_width < 2):
             return place, delimiter
-    raise FileFault(
-        1,
-        "found no header with a column such as messages, query or response; "
-        "add one, or name your own columns in data.columns",
-    )
+    raise FileFault(1, f"found no header with {wanted}; add one, or name your own columns in data.columns")
 
 
 def _as_header(line: str, known: Collection[str], delimiters: str) -> tuple[str, int]:

@@ -145,6 +145,14 @@ def test_bad_files(tiny_model, copy, tmp_path, file, line, message):
         qvltrain.validate(config(tiny_model, copy, tmp_path))
 
 
+def test_qrels_without_a_header_are_told_which(tiny_model, copy, tmp_path):
+    (copy / "qrels/test.tsv").write_text("0\t3\t1\n")
+    with pytest.raises(
+        qvltrain.UserError, match=r"test.tsv:1: .*header with the columns query-id, corpus-id and score"
+    ):
+        qvltrain.validate(config(tiny_model, copy, tmp_path))
+
+
 def test_queries_whose_ids_are_not_those_of_the_qrels(tiny_model, copy, tmp_path):
     (copy / "qrels/test.tsv").write_text("query-id\tcorpus-id\tscore\nQ0\t3\t1\n")
     with pytest.raises(qvltrain.UserError, match=r"no query in .*queries.jsonl has an id of the qrels, such as Q0"):
