@@ -1,6 +1,7 @@
 """`qvltrain from-swift`."""
 
 import functools
+import json
 import re
 import shutil
 import subprocess
@@ -207,6 +208,9 @@ MAPPINGS = [
     (f"{GRPO} --num_generations 16 --steps_per_generation 4", "batch.rows", 2),
     (f"{GRPO} --num_generations 16 --generation_batch_size 48", "batch.rows", 3),
     (f"{SFT} --optim sgd", "optim.name", "sgd"),
+    (f"{SFT} --optim sgd --optimizer muon", "optim.name", "muon"),
+    (f"{SFT} --optim sgd --optimizer multimodal", "optim.name", "sgd"),
+    (f"{SFT} --optimizer muon --deepspeed zero2_offload", "parallel.strategy", "auto"),
     (f"{SFT} --adam_beta1 0.8", "optim.betas", [0.8, 0.95]),
     (f"{SFT} --adam_beta2 0.999", "optim.betas", [0.9, 0.999]),
     (f"{SFT} --lr_scheduler_type constant_with_warmup", "optim.schedule", "constant"),
@@ -371,6 +375,7 @@ def test_the_rest_is_named_as_unneeded_or_unsupported(convert):
         *(f"{DPO} --loss_weights 1 2 --loss_type sigmoid bco_pair", f"{SIMPO} --loss_type hinge"),
         *(f"{DPO} --adapters a --ref_adapters b", f"{KTO} --ref_model other", f"{DPO} --loss_scale default"),
         *(f"{GRPO} --steps_per_generation 2", f"{SFT} --external_plugins p.py", f"{SFT} --deepspeed zero9"),
+        *(f"{SFT} --optimizer muonclip", f"{GKD} --teacher_model deepseek-ai/DeepSeek-OCR"),
         *(f"{SFT} --quant_bits 4 --quant_method hqq", f"{SFT} --quant_bits 8 --quant_method bnb"),
         *(f"{SFT} {BNB} --bnb_4bit_quant_type fp4", f"{SFT} {BNB} --bnb_4bit_use_double_quant false"),
         *(f"{SFT} --tuner_type full --quant_bits 4 --quant_method bnb", f"{GRPO} {BNB} --use_vllm true"),
@@ -444,7 +449,7 @@ def test_text_stays_text_and_secrets_stay_out(convert):
 @pytest.mark.parametrize(
     ("script", "message"),
     [
-        ("python train.py", "job.sh: no `swift sft` or `swift rlhf` command"),
+        ("python train.py", "job.sh: no `sft` or `rlhf` command of `swift` or `megatron`"),
         ("swift pt --model m", "`swift pt` is unsupported"),
         ("\nswift rlhf --rlhf_type ppo", "job.sh:2: --rlhf_type ppo is unsupported"),
         ("swift sft --dataset d", "has no --model"),
@@ -530,7 +535,7 @@ def test_a_value_that_would_change_the_job_is_named(convert, flag):
 
 
 def test_ids_of_modelscope_are_pointed_out(convert):
-    script = f"{SFT} data/train.jsonl swift/self-cognition#500"
+    script = f"{SFT} data/train.jsonl swift/self-cognition#500 --model Qwen/Qwen3-4B"
     assert convert(script).notes("Check").startswith("# - swift/self-cognition: ")
     assert not convert(f"USE_HF=1 {script}").notes("Check")
 
@@ -546,8 +551,31 @@ def test_a_model_of_another_family_is_named(convert, tmp_path):
     (tmp_path / "local").mkdir()
     (tmp_path / "local" / "config.json").write_text('{"model_type": "gemma3"}')
     others = ["OpenGVLab/InternVL3-8B", "Qwen/Qwen2-VL-7B", "Qwen/Qwen3-Omni-30B-A3B", "Qwen/Qwen2-57B-A14B", "local"]
+    others += ["deepseek-ai/DeepSeek-OCR", "Tencent-Hunyuan/HunyuanOCR", "lmms-lab/llava-onevision-qwen2-7b-ov"]
     ours = ["Qwen/Qwen3-0.6B", "Qwen/Qwen2.5-VL-3B", "Qwen/Qwen3.6-35B-A3B", "/runs/mine", "output/checkpoint-9"]
+    ours += ["models/sft", "local/next", "me/tuned --model_type qwen3_vl", "/data/next/Qwen3-8B"]
     named = [
         "model_type" in convert(f"swift sft --model {name} --dataset d").notes("Unsupported") for name in others + ours
     ]
     assert named == [True] * len(others) + [False] * len(ours)
+
+
+def test_a_model_that_cannot_be_judged_gets_a_note(convert):
+    for name, noted in (("/runs/mine", True), ("models/sft", True), ("/models/Qwen3-8B", False)):
+        assert (f"--model {name}: " in convert(f"{SFT} --model {name}").notes("Check")) == noted
+
+
+def test_a_quantised_model_that_does_not_load_is_named(convert, tmp_path):
+    for method in ("gptq", "fp8"):
+        (tmp_path / method).mkdir()
+        config = {"model_type": "qwen3", "quantization_config": {"quant_method": method}}
+        (tmp_path / method / "config.json").write_text(json.dumps(config))
+    others = ["Qwen/Qwen2.5-VL-72B-Instruct-GPTQ-Int4", "/models/Qwen3-8B-AWQ", "gptq"]
+    ours = ["Qwen/Qwen3-8B-FP8", "unsloth/Qwen3-8B-bnb-4bit", "fp8"]
+    named = ["quantised" in convert(f"{SFT} --model {name}").notes("Unsupported") for name in others + ours]
+    assert named == [True] * len(others) + [False] * len(ours)
+
+
+def test_qwen3_8_is_told_from_qwen3_8b(convert):
+    assert "data.template" in convert(f"{SFT} --model Qwen/Qwen3.8-27B").notes("Unsupported")
+    assert not convert(f"{SFT} --model Qwen/Qwen3-8B").notes("Unsupported")

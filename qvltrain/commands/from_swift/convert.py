@@ -5,7 +5,7 @@ import typing
 from pathlib import Path
 from typing import Literal
 
-from qvltrain.commands.from_swift import flags, mapping, tasks
+from qvltrain.commands.from_swift import flags, mapping, megatron, tasks
 from qvltrain.commands.from_swift.draft import Draft
 from qvltrain.commands.from_swift.job import Job, find_call
 from qvltrain.commands.from_swift.quantization import map_quantization
@@ -20,27 +20,29 @@ TRAINING_VERBS = ("sft", "rlhf")
 def convert_script(path: str | os.PathLike[str]) -> str:
     """The YAML for the script's first training command."""
     script = Script(Path(path), os.environ)
-    calls = [(command, call[0]) for command in script.commands if (call := find_call(command))]
-    chosen = next((command for command, verb in calls if verb in TRAINING_VERBS), None)
+    calls = [(command, call) for command in script.commands if (call := find_call(command))]
+    chosen = next((command for command, call in calls if call.verb in TRAINING_VERBS), None)
     if chosen is None:
-        found = f"; `swift {calls[0][1]}` is unsupported" if calls else ""
-        raise UserError(f"{path}: no `swift sft` or `swift rlhf` command{found}")
+        found = f"; `{calls[0][1]}` is unsupported" if calls else ""
+        raise UserError(f"{path}: no `sft` or `rlhf` command of `swift` or `megatron`{found}")
     job = Job(chosen, f"{path}:{chosen.line}")
-    server = next((command for command, verb in calls if verb == "rollout" and job.verb == "rlhf"), None)
+    server = next((command for command, call in calls if call.verb == "rollout" and job.verb == "rlhf"), None)
     if server is not None and _take_scheduler(job, Job(server, f"{path}:{server.line}")):
         job.remarks.append(f"Of line {server.line}, `swift rollout`, only the scheduler's flags were converted.")
-        calls.remove((server, "rollout"))
+        calls = [(command, call) for command, call in calls if command is not server]
     job.remarks += [
-        f"Line {command.line}, `swift {verb}`, was not converted." for command, verb in calls if command is not chosen
+        f"Line {command.line}, `{call}`, was not converted." for command, call in calls if command is not chosen
     ]
     job.remarks += _remarks(script.commands, chosen)
     for option, value in script.sbatch.items():
         job.set_variable(f"SBATCH_{option.upper()}", Word(value), f"#SBATCH --{option}")
-    return convert_job(job).to_yaml(f"From {Path(path).name}, line {chosen.line}: swift {job.verb}.")
+    return convert_job(job).to_yaml(f"From {Path(path).name}, line {chosen.line}: {job.program} {job.verb}.")
 
 
 def convert_job(job: Job) -> Draft:
     draft = Draft(job)
+    if job.program == "megatron":
+        megatron.translate(draft)
     task = tasks.map_task(draft)
     mapping.map_model(draft)
     mapping.map_data(draft, task)
@@ -49,6 +51,8 @@ def convert_job(job: Job) -> Draft:
     mapping.map_records(draft)
     processes = mapping.map_hardware(draft)
     map_quantization(draft)
+    if job.program == "megatron":
+        processes = megatron.map_rest(draft, processes)
     kinds = task.map_settings(draft, processes)
     kinds |= {"new LoRA"} if "model.lora" in draft.values else set()
     kinds |= {"new LoRA with dropout"} if "new LoRA" in kinds and task.dropout else set()

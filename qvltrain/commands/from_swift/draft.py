@@ -26,6 +26,7 @@ class Draft:
         self.sources: dict[str, list[str]] = {}
         self.explanations: dict[str, str] = {}
         self.refusals: list[tuple[str, str]] = []
+        self.unneeded, self.impossible = dict(flags.UNNEEDED), dict(flags.UNSUPPORTED)
 
     def set(self, key: str, value: Any, names: str = "", why: str = "") -> None:
         """`names` are the settings that decide the value, where the job has them."""
@@ -92,7 +93,8 @@ class Draft:
         return list(dict.fromkeys(name for names in self.sources.values() for name in names))
 
     def _unmapped(self) -> tuple[list[str], list[str]]:
-        job, needless, impossible = self.job, flags.by_name(flags.UNNEEDED), flags.by_name(flags.UNSUPPORTED)
+        job, needless, impossible = self.job, flags.by_name(self.unneeded), flags.by_name(self.impossible)
+        neutral = flags.neutral_values(self.impossible)
         unsupported = [f"{job.show(name)}: {reason}" for name, reason in self.refusals]
         unneeded: dict[str, list[str]] = {}
         settled = {*self._mapped(), *(name for name, _ in self.refusals)}
@@ -103,7 +105,7 @@ class Draft:
                 reason = "no effect in this job"
             elif name in ("model_kwargs", "config"):
                 reason = "its entries are named one by one"
-            elif name in flags.OFF and _equal(Word.join(job.given[name], " ").text, flags.OFF[name]):
+            elif name in neutral and _equal(Word.join(job.given[name], " ").text, neutral[name]):
                 reason = "that is how qvltrain works"
             elif name.startswith("SBATCH_"):
                 reason = "`qvltrain slurm` asks for the nodes, tasks and GPUs; slurm.options takes the rest"

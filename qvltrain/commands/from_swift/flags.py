@@ -129,7 +129,7 @@ DERIVED = {
     "per_device_train_batch_size gradient_accumulation_steps": "batch.rows batch.tokens",
     "packing packing_length": "batch.tokens",
     "steps_per_generation generation_batch_size": "batch.rows",
-    "optim": "optim.name",
+    "optim optimizer": "optim.name",
     "adam_beta1 adam_beta2": "optim.betas",
     "lr_scheduler_type": "optim.schedule",
     "lr_scheduler_kwargs": "optim.min_lr_ratio",
@@ -223,7 +223,7 @@ UNSUPPORTED = {
     "freeze_parameters_ratio=0": "name a range of layers in model.freeze_parameters",
     "rope_scaling max_model_len model_revision": "prepare a model folder that has it",
     "enable_dft_loss=false label_smoothing_factor=0 neftune_noise_alpha": "SFTModule.token_loss can change the loss",
-    "use_galore=false optimizer lisa_activated_layers=0": "the optimisers are AdamW and SGD",
+    "use_galore=false lisa_activated_layers=0": "the optimisers are AdamW, Muon and SGD",
     "cached_dataset cached_val_dataset custom_dataset_info custom_register_path model_name model_author": (
         "name the data's own files in data.train"
     ),
@@ -253,6 +253,9 @@ def by_name(table: dict[str, str]) -> dict[str, str]:
     return {entry.partition("=")[0]: value for names, value in table.items() for entry in names.split()}
 
 
-OFF = dict(entry.split("=") for names in UNSUPPORTED for entry in names.split() if "=" in entry)
+def neutral_values(table: dict[str, str]) -> dict[str, str]:
+    return dict(entry.split("=") for names in table for entry in names.split() if "=" in entry)
+
+
 MAPPED = {direct.name: direct.key for direct in DIRECT} | by_name(DERIVED)
 KNOWN = {*MAPPED, *RENAMED, *by_name(UNNEEDED), *by_name(UNSUPPORTED), "model_kwargs", "config"}

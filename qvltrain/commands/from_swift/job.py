@@ -1,10 +1,10 @@
-"""The settings of one `swift sft` or `swift rlhf` command."""
+"""The settings of one `sft` or `rlhf` command of `swift` or `megatron`."""
 
 import json
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from qvltrain.commands.from_swift import flags
 from qvltrain.commands.from_swift.script import ASSIGNMENT, LARGEST_FILE, Command
@@ -14,8 +14,8 @@ from qvltrain.config.text_files import read_text
 from qvltrain.config.yaml_files import parse_yaml
 from qvltrain.errors import UserError
 
-# `swift sft`, `python -m swift.cli.sft`, `torchrun .../swift/cli/sft.py` and the like.
-CALL = re.compile(r"(?:.*/)?swift(?:[./]cli[./](?:main(?:\.py)?|(\w+)(?:\.py)?))?")
+# `swift sft`, `megatron sft`, `python -m swift.cli.sft`, `torchrun .../swift/cli/_megatron/sft.py` and the like.
+CALL = re.compile(r"(?:.*/)?(?:(megatron)|swift(?:[./]cli[./](_megatron[./])?(?:main|(\w+))(?:\.py)?)?)")
 LAUNCHER_OPTIONS = {"nproc_per_node": "NPROC_PER_NODE", "num_gpus": "NPROC_PER_NODE", "nnodes": "NNODES"}
 LAUNCHER_OPTIONS |= {"num_nodes": "NNODES", "master_addr": "MASTER_ADDR", "master_port": "MASTER_PORT"}
 LAUNCHER_OPTIONS |= {"node_rank": "NODE_RANK", "machine_rank": "NODE_RANK", "num_machines": "NNODES"}
@@ -23,17 +23,27 @@ LAUNCHER_OPTIONS |= {"num_processes": "WORLD_SIZE"}  # accelerate's, on all node
 SECRET = re.compile(r"(?i)(^|_)(token|secret|password|key|webhook_url)$")
 
 
-def find_call(command: Command) -> tuple[str, int, int] | None:
-    """The verb, where the call begins and where its flags begin."""
+class Call(NamedTuple):
+    program: str
+    verb: str
+    start: int
+    first_flag: int
+
+    def __str__(self) -> str:
+        return f"{self.program} {self.verb}"
+
+
+def find_call(command: Command) -> Call | None:
     words = [word.text for word in command.words]
     if words[0] in ("echo", "printf", "cd", "pip", "conda", "source", "which", "mkdir"):
         return None
     for number, word in enumerate(words):
         if call := CALL.fullmatch(word):
-            if call[1]:
-                return call[1], number, number + 1
-            if re.fullmatch(r"[a-z][a-z_-]+", verb := "".join(words[number + 1 : number + 2])) and verb != "swift":
-                return verb, number, number + 2
+            program, verb = "megatron" if call[1] or call[2] else "swift", "".join(words[number + 1 : number + 2])
+            if call[3]:
+                return Call(program, call[3], number, number + 1)
+            if re.fullmatch(r"[a-z][a-z_-]+", verb) and not CALL.fullmatch(verb):
+                return Call(program, verb, number, number + 2)
     return None
 
 
@@ -43,10 +53,11 @@ class Job:
     def __init__(self, command: Command, place: str) -> None:
         call = find_call(command)
         assert call is not None
-        self.verb, start, first_flag = call
+        self.program, self.verb, start, first_flag = call
         self.place, self.unexported = place, command.unexported
         self.given: dict[str, list[Word]] = {}
         self.spelling: dict[str, str] = {}
+        self.implied: dict[str, str] = {}  # what a flag that is not given stands at, in place of `swift`'s default
         self.remarks: list[str] = []
         for name, word in command.environment.items():
             self.set_variable(name, word)
@@ -57,7 +68,7 @@ class Job:
 
     def get(self, name: str, kind: Callable[[list[str]], Any] = text, default: Any = None) -> Any:
         if name not in self.given:
-            return default
+            return kind([self.implied[name]]) if name in self.implied else default
         words = self.given[name]
         respelt = flags.RESPELT.get(name, {})
         try:
@@ -74,6 +85,8 @@ class Job:
 
     def show(self, name: str) -> str:
         """As the script has it, but without the values that may be secrets."""
+        if name not in self.given:
+            return f"--{name} {self.implied[name]}, the default"
         if SECRET.search(name) or (name.isupper() and name not in flags.KNOWN) or name.startswith("$"):
             return self.spelling[name]
         values = " ".join(word.text for word in self.given[name])
@@ -112,7 +125,7 @@ class Job:
             elif not word.text.strip() and word.text:
                 self.remarks.append("A backslash is followed by a blank, so the command may end sooner than meant.")
             elif values is None:
-                raise UserError(f"{self.place}: expected a flag after `swift {self.verb}`, got {word.text!r}")
+                raise UserError(f"{self.place}: expected a flag after `{self.program} {self.verb}`, got {word.text!r}")
             else:
                 values.append(word)
         if (file := self.get("config")) is not None:

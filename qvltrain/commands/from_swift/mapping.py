@@ -6,7 +6,7 @@ from pathlib import Path
 
 from qvltrain.commands.from_swift.draft import Draft
 from qvltrain.commands.from_swift.job import Job
-from qvltrain.commands.from_swift.models import doubt_about_model, model_of, model_type
+from qvltrain.commands.from_swift.models import check_loadable, model_of, model_type
 from qvltrain.commands.from_swift.parts import map_parts, map_targets
 from qvltrain.commands.from_swift.tasks import SwiftTask
 from qvltrain.commands.from_swift.values import boolean, count, integer, mapping, number, texts
@@ -56,8 +56,7 @@ def map_model(draft: Draft) -> None:
 
 def _check_model(draft: Draft) -> None:
     job, model = draft.job, model_of(draft.job)
-    if doubt := doubt_about_model(job):
-        draft.refuse("model", doubt)
+    check_loadable(draft, "model")
     if job.get("template", default=model.templates[0]) not in model.templates:
         draft.refuse("template", "the template is the model's own ChatML")
     if job.get("agent_template", default=model.agent_template) != model.agent_template:
@@ -160,6 +159,14 @@ def map_optimiser(draft: Draft) -> None:
     if "optim" in job.given:
         names = {"adamw_torch_fused": "adamw", "adamw_torch": "adamw", "sgd": "sgd"}
         draft.set("optim.name", draft.choose("optim", names, "adamw_torch_fused"), "optim")
+    # It overrides --optim. The other three only give some weights rates of their own, which other flags set.
+    plugins = {"muon": "muon"} | dict.fromkeys(("default", "multimodal", "lorap"))
+    if name := draft.choose("optimizer", plugins, "default"):
+        draft.set("optim.name", name, "optimizer")
+        if rates := [job.spelling[rate] for rate in ("vit_lr", "aligner_lr", "lorap_lr_ratio") if rate in job.given]:
+            job.remarks.append(f"ms-swift's Muon ignores {' and '.join(rates)}; this config does not.")
+    elif "optimizer" in job.given:
+        draft.set("optim.name", draft.values.get("optim.name", "adamw"), "optim optimizer")
     betas = [job.get("adam_beta1", number, 0.9), job.get("adam_beta2", number, 0.95)]
     draft.set("optim.betas", betas, "adam_beta1 adam_beta2")
     shapes = {"cosine": "cosine", "cosine_with_min_lr": "cosine", "linear": "linear"}
@@ -208,7 +215,9 @@ def map_hardware(draft: Draft) -> int:
     draft.set("trainer.precision", precision, "torch_dtype bf16 fp16", why)
     if job.get("fsdp"):
         draft.set("parallel.strategy", "fsdp", "fsdp")
-    if job.get("deepspeed"):
+    if job.get("deepspeed") and draft.values.get("optim.name") == "muon":
+        draft.set("parallel.strategy", "auto", "deepspeed", "Muon works with neither ZeRO nor offloading.")
+    elif job.get("deepspeed"):
         _map_deepspeed(draft)
     return per_node * nodes
 

@@ -62,7 +62,8 @@ class Batch:
         self.accumulation = job.get("gradient_accumulation_steps", count, default)
         self.per_pass = self.per_rank * self.ranks
         self.per_step = self.per_pass * self.accumulation
-        self.product = f"batch {self.per_rank} x ranks {self.ranks} x accumulation {self.accumulation}"
+        factors = f" x ranks {self.ranks} x accumulation {self.accumulation}"
+        self.product = f"batch {self.per_rank}{factors * (self.per_step > self.per_rank)}"
 
 
 def map_sft(draft: Draft, processes: int) -> set[str]:
@@ -164,9 +165,10 @@ def map_embedding(draft: Draft, processes: int) -> set[str]:
         return {"embedding", "InfoNCE"} if loss == "infonce" else {"embedding"}
     why = f"Batch {batch.per_rank} x ranks {batch.ranks}: the pool of negatives, which here is the whole step."
     if batch.accumulation > 1:
+        logged = f", and the logged loss is 1/{batch.accumulation} of its sum" * (job.program == "swift")
         why += (
             f" ms-swift's accumulation adds no negatives, so it is left out: an epoch has {batch.accumulation} times as"
-            f" many steps, and the logged loss is 1/{batch.accumulation} of its sum. Step counts below are unchanged."
+            f" many steps{logged}. Step counts below are unchanged."
         )
     draft.set("batch.rows", batch.per_pass, BATCH, why)
     if job.get("INFONCE_MASK_FAKE_NEGATIVE", boolean):

@@ -1,6 +1,7 @@
 """The teacher of ms-swift's GKD."""
 
 from qvltrain.commands.from_swift.draft import Draft
+from qvltrain.commands.from_swift.models import check_loadable
 from qvltrain.commands.from_swift.values import texts
 from qvltrain.errors import UserError
 
@@ -19,6 +20,7 @@ def map_teacher(draft: Draft) -> None:
             "and a model that teaches itself as it trains, are unsupported"
         )
     draft.copy("teacher_model", "distill.teacher")
+    check_loadable(draft, "teacher_model")
     if adapters := job.get("teacher_adapters", texts):
         draft.set("distill.teacher_adapter", adapters[0], "teacher_adapters")
         if len(adapters) > 1:
