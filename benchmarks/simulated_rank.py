@@ -20,7 +20,7 @@ import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import qvltrain
-from qvltrain.commands.plan.report import GPUS_PER_NODE, make_plan
+from qvltrain.commands.plan.report import GPUS_PER_NODE, advisor_for
 from qvltrain.models.layers.experts import Experts
 from qvltrain.parallel.experts import ExpertExchange
 from qvltrain.parallel.mesh import Mesh
@@ -84,14 +84,18 @@ def run_step(module: Any, number: int) -> None:
 def simulate(config: qvltrain.Config, gpus: int, token_slice: int) -> dict[str, Any]:
     prefer_expandable_segments()
     device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
-    predicted = make_plan(config, gpus, card_bytes(device, 1) / 2**30)
+    plan = advisor_for(config, gpus, card_bytes(device, 1) / 2**30).forecast()
     with simulated_module(config, gpus, token_slice, device) as module:
         peak_gib(device)
         for number in range(STEPS):
             run_step(module, number + 1)
     measured = {"measured_gib": round(peak_gib(device), 2), "recompute": str(module.runtime.recompute.most)}
-    shown = ("layout", "peak_gib", "memory_gib", "recompute", "largest_pass")
-    return {"simulated_gpus": gpus, "slice": token_slice, **measured, "plan": {key: predicted[key] for key in shown}}
+    predicted = {
+        "layout": str(plan.layout),
+        "peak_gib": round(plan.peak_bytes / 2**30, 2),
+        "recompute": str(plan.recompute),
+    }
+    return {"simulated_gpus": gpus, "slice": token_slice, **measured, "plan": predicted}
 
 
 if __name__ == "__main__":

@@ -15,21 +15,19 @@ import triton.language as tl
 from torch import Tensor
 
 from qvltrain_kernels.dispatch import multiprocessors, power_of_two
+from qvltrain_kernels.lora_mlp import COLUMNS
 from qvltrain_kernels.swiglu_triton import swiglu_gradients, swiglu_of
 from qvltrain_kernels.tiles_triton import ragged, read, takes_hopper_tiles, write
 
 
 class Tiles(NamedTuple):
-    columns: int
     tokens: int
-    warps: int
     stages: int
     programs: int  # for each multiprocessor
 
 
-# For Hopper, and for other cards, which may have under 100 KB of shared memory.
-FORWARD = {True: Tiles(128, 32, 4, 3, 3), False: Tiles(128, 32, 8, 2, 4)}
-BACKWARD = {True: Tiles(128, 32, 4, 3, 2), False: Tiles(128, 32, 8, 2, 4)}
+# Timed on an H200, the last through pointers. Cards that are no Hopper may have under 100 KB of shared memory.
+FORWARD, BACKWARD, SMALL_TILES = Tiles(32, 3, 3), Tiles(32, 3, 6), Tiles(16, 2, 6)
 
 
 class Adapters(NamedTuple):
@@ -125,7 +123,7 @@ def _lora_swiglu_backward(
 
 
 def _grid(gate: Tensor, tiles: Tiles) -> tuple[int, int]:
-    blocks = math.ceil(gate.shape[1] / tiles.columns)
+    blocks = math.ceil(gate.shape[1] / COLUMNS)
     return blocks, max(1, tiles.programs * multiprocessors(gate.device) // blocks)
 
 
@@ -133,16 +131,14 @@ def _launch(
     kernel: triton.JITFunction, tiles: Tiles, wide: Sequence[Tensor], thin: Sequence[Tensor], adapters: Adapters
 ) -> None:
     (tokens, width), rank = wide[0].shape, len(adapters.down_a)
-    described = [ragged(tensor, tiles.tokens, tiles.columns) for tensor in wide]
-    sizes = width, rank, max(16, power_of_two(rank)), tiles.columns, tiles.tokens, tiles.stages
-    kernel[_grid(wide[0], tiles)](
-        *described, *thin, *adapters[:3], float(adapters.scale), tokens, *sizes, num_warps=tiles.warps
-    )
+    described = [ragged(tensor, tiles.tokens, COLUMNS) for tensor in wide]
+    sizes = width, rank, max(16, power_of_two(rank)), COLUMNS, tiles.tokens, tiles.stages
+    kernel[_grid(wide[0], tiles)](*described, *thin, *adapters[:3], float(adapters.scale), tokens, *sizes)
 
 
 def activate(gate: Tensor, up: Tensor, lows: Tensor, adapters: Adapters) -> tuple[Tensor, Tensor]:
     """The activation and its low. `gate` and `up` still lack their adapters, whose `lows` lie side by side."""
-    tiles = FORWARD[takes_hopper_tiles(gate.device)]
+    tiles = FORWARD if takes_hopper_tiles(gate.device) else SMALL_TILES
     output, parts = torch.empty_like(gate), gate.new_empty(_grid(gate, tiles)[0], len(gate), len(adapters.down_a))
     _launch(_lora_swiglu, tiles, (gate, up, output), (lows, parts), adapters)
     return output, parts.sum(0)
@@ -152,7 +148,7 @@ def gradients(
     grad: Tensor, down_low_grad: Tensor, gate: Tensor, up: Tensor, lows: Tensor, adapters: Adapters
 ) -> tuple[Tensor, Tensor, list[Tensor]]:
     """Those of `gate` and `up` side by side, that of `lows`, and for each matrix the terms of its gradient."""
-    tiles = BACKWARD[takes_hopper_tiles(gate.device)]
+    tiles = BACKWARD if takes_hopper_tiles(gate.device) else SMALL_TILES
     (tokens, width), (blocks, terms) = gate.shape, _grid(gate, tiles)
     joined, parts = gate.new_empty(tokens, 2 * width), gate.new_empty(blocks, *lows.shape)
     sums = gate.new_empty(terms, 3, adapters.down_a.numel(), dtype=torch.float32)

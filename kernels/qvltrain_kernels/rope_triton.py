@@ -12,7 +12,7 @@ from qvltrain_kernels.dispatch import power_of_two
 
 TILE_TOKENS = tl.constexpr(1)
 TILE_HEADS = tl.constexpr(8)
-BACKWARD_TILES, BACKWARD_STAGES = tl.constexpr(16), tl.constexpr(1)
+BACKWARD_TILES, BACKWARD_STAGES = tl.constexpr(4), tl.constexpr(3)
 WARPS = 1
 
 

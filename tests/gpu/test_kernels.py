@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from qvltrain.models.layers.backends import LONG_ROW, attention_by_shape, varlen_attention
+from qvltrain.models.layers.backends import attention_by_shape, varlen_attention
 from qvltrain_kernels import pointwise
 from qvltrain_kernels.attention import Segments, attention_reference
 from qvltrain_kernels.linear import project_gelu
@@ -41,7 +41,7 @@ def test_rope_past_two_to_the_31_elements(head_dim, normed):
 
 
 @pytest.mark.parametrize("attention", [varlen_attention, attention_by_shape, attention_reference])
-@pytest.mark.parametrize("lengths", [[300, 2077, 41, 500], [LONG_ROW + 77]])
+@pytest.mark.parametrize("lengths", [[300, 2077, 41, 500], [8269]])
 def test_attention_back_ends(attention, lengths):
     if attention is attention_by_shape and torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("for Hopper")

@@ -87,8 +87,8 @@ class SelfAttention(Mixer):
         return 6 * self.query_width + 2 * self.key_width
 
     def forward_only(self) -> int:
-        # Projected, rotated and, for cuDNN, padded; then the output.
-        return 4 * self.query_width + 5 * self.key_width
+        # Projected and rotated; then the heads' output, and its projection.
+        return 3 * (self.query_width + self.key_width) + self.shape.hidden
 
     def exchanged(self, ranks: int) -> int:
         return 2 * (self.query_width + math.lcm(self.shape.kv_heads, ranks) * self.shape.head_dim)

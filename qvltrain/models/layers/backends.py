@@ -6,9 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from qvltrain.errors import UserError
 from qvltrain_kernels.attention import Segments, attention_reference
@@ -21,11 +19,8 @@ FLASH_ATTN = {3: ("flash_attn_interface", (9,)), 4: ("flash_attn.cute", (9, 10, 
 HOPPER = 9
 # At other head sizes, such as the larger vision tower's 72, releases of flash-attn 4 give wrong gradients.
 FLASH_ATTN_4_HEAD_MULTIPLE = 32
-# Larger heads, such as Qwen3.5's of 256, train in cuDNN and flash-attn 4 only in some releases and on some GPUs.
-COMMON_HEAD_SIZE = 128
-LONG_ROW = 8192
-# cuDNN plans anew for each length, which takes tenths of a second, so long rows are padded to multiples of this.
-LONG_ROW_MULTIPLE = 1024
+# Larger heads, such as Qwen3.5's of 256, train in flash-attn 4 only in some releases and on some GPUs.
+FLASH_ATTN_4_LARGEST_HEAD = 128
 
 
 def varlen_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segments, causal: bool) -> Tensor:
@@ -46,17 +41,15 @@ def flash_attention(kernel: Any, query: Tensor, key: Tensor, value: Tensor, segm
 def flash_attention_4(
     kernel: Any, query: Tensor, key: Tensor, value: Tensor, segments: Segments, causal: bool
 ) -> Tensor:
-    if query.shape[2] % FLASH_ATTN_4_HEAD_MULTIPLE or query.shape[2] > COMMON_HEAD_SIZE:
+    if query.shape[2] % FLASH_ATTN_4_HEAD_MULTIPLE or query.shape[2] > FLASH_ATTN_4_LARGEST_HEAD:
         return varlen_attention(query, key, value, segments, causal)
     return flash_attention(kernel, query, key, value, segments, causal)
 
 
 def attention_by_shape(query: Tensor, key: Tensor, value: Tensor, segments: Segments, causal: bool) -> Tensor:
-    """For Hopper without flash-attn 3: cuDNN for a long causal row that runs alone, our Triton kernel for the rest."""
+    """For Hopper without flash-attn 3: our kernel, at the head sizes that it is tiled for."""
     from qvltrain_kernels.attention_triton import HEAD_SIZES, triton_attention
 
-    if causal and len(segments.lengths) == 1 and segments.longest >= LONG_ROW and query.shape[2] <= COMMON_HEAD_SIZE:
-        return _long_row(query, key, value)
     packed = triton_attention if query.shape[2] in HEAD_SIZES else varlen_attention
     return packed(query, key, value, segments, causal)
 
@@ -68,15 +61,6 @@ def takes_branches(attention: Attention, head_dim: int) -> bool:
     from qvltrain_kernels.attention_triton import HEAD_SIZES
 
     return head_dim in HEAD_SIZES
-
-
-def _long_row(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    # Causal attention cannot see the padding at the end.
-    padding = (0, 0, 0, 0, 0, -len(query) % LONG_ROW_MULTIPLE)
-    padded, key, value = (F.pad(tensor, padding)[None].transpose(1, 2) for tensor in (query, key, value))
-    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        output = F.scaled_dot_product_attention(padded, key, value, is_causal=True, enable_gqa=True)
-    return output.transpose(1, 2).squeeze(0)[: len(query)]
 
 
 def choose_attention(name: str, device: torch.device, dtype: torch.dtype) -> tuple[str, Attention]:
@@ -100,7 +84,7 @@ def choose_attention(name: str, device: torch.device, dtype: torch.dtype) -> tup
     if name == "triton" and major != HOPPER:
         raise UserError("model.attention: triton is tiled for Hopper GPUs (H100, H200); use auto")
     if name != "varlen" and major == HOPPER:
-        return "Triton and cuDNN", attention_by_shape
+        return "Triton", attention_by_shape
     return "varlen", varlen_attention
 
 
