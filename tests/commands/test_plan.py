@@ -65,14 +65,13 @@ def test_less_memory_means_more_recomputation_and_a_slower_step(described):
     ("name", "size", "layout", "largest", "measured_gib"),
     [
         ("sft-2b-full", "2b", Layout("ddp", 1, 1), PassSize(16384, 31056), 62.4),
-        ("sft-8b-lora", "8b", Layout("ddp", 1, 1), PassSize(8128, 16176), 55.3),
+        ("sft-8b-lora", "8b", Layout("ddp", 1, 1), PassSize(8016, 18128), 47.6),
         ("sft-8b-2x8-zero3", "8b", Layout("fsdp", 16, 16), PassSize(11360, 22714), 67.3),
         ("sft-8b-2x8-zero3", "8b", Layout("zero3", 16, 16), PassSize(11360, 22714), 72.0),
     ],
 )
-def test_memory_is_within_a_tenth_above_a_gpus(described, name, size, layout, largest, measured_gib, monkeypatch):
-    """The measurements are those of docs/performance.md: no recomputation, and logits in chunks of 1 GiB."""
-    monkeypatch.setattr("qvltrain_kernels.cross_entropy.FROZEN_HEAD_CHUNK_TOKENS", 2**30)
+def test_memory_is_within_a_tenth_above_a_gpus(described, name, size, layout, largest, measured_gib):
+    """The measurements are those of docs/performance.md, without recomputation."""
     config = load_config(name, [f"model.path={described / size}"])
     blueprint = Blueprint(config.model)
     state, footprint = run_memory(config, blueprint, 2, layout), run_footprint(config, blueprint, 2)
