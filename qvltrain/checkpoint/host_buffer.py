@@ -1,64 +1,83 @@
 """The host memory through which a checkpoint passes from the training loop to its writer."""
 
 import contextlib
+import itertools
 import os
 import queue
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-# A power of two, because the allocator of pinned memory rounds up to one.
+from qvltrain.models.source import device_threads
+from qvltrain.parallel.engines.offload import pinned_zeros
+
 PAGE_BYTES = 2**25
-FEWEST_PAGES = 2  # One is filled while the other is written.
+FEWEST_PAGES = 2  # for each lane: one is filled while the other is written.
 # The rest is for loader workers, offloaded activations and a RAM disk.
 SHARE_OF_FREE_MEMORY = 0.25
 
 
 class HostBuffer:
-    """Pages that are allocated at their first use and then kept, as pinning memory takes longer than filling it."""
+    """Pages that are kept once they are allocated, as pinning memory takes far longer than filling it."""
 
-    def __init__(self) -> None:
-        self.pages: list[Tensor] = []
+    def __init__(self, pinned: bool = False) -> None:
+        self.pinned = pinned
+        self.pages: dict[int, Tensor] = {}
+        self.reserved: list[Future[Tensor]] = []
 
-    def page(self, number: int, pinned: bool) -> Tensor:
-        while len(self.pages) <= number:
-            self.pages.append(torch.empty(PAGE_BYTES, dtype=torch.uint8, pin_memory=pinned))
+    def reserve(self, size: float) -> None:
+        """Allocate so many bytes in the background."""
+        thread = device_threads(1)
+        self.reserved = [thread.submit(self._allocate) for _ in range(int(size // PAGE_BYTES))]
+        thread.shutdown(wait=False)
+
+    def page(self, number: int) -> Tensor:
+        if number not in self.pages:
+            self.pages[number] = self.reserved[number].result() if number < len(self.reserved) else self._allocate()
         return self.pages[number]
+
+    def release(self) -> None:
+        for page in self.reserved:
+            page.cancel()
+        self.pages, self.reserved = {}, []
+
+    def _allocate(self) -> Tensor:
+        if self.pinned:
+            return pinned_zeros(PAGE_BYTES // 4).view(torch.uint8)
+        return torch.empty(PAGE_BYTES, dtype=torch.uint8)
 
 
 class Pipe:
-    """Carries tensors' bytes from one thread to another, in at most `limit` bytes of a buffer."""
+    """Carries tensors' bytes from one thread to a reader on each lane, in at most `limit` bytes of a buffer."""
 
-    def __init__(self, buffer: HostBuffer, limit: float) -> None:
+    def __init__(self, buffer: HostBuffer, limit: float, lanes: int = 1) -> None:
         self.buffer, self.closed = buffer, False
-        # Last in, first out: a reader that keeps up leaves most pages unallocated.
+        # Last in, first out: readers that keep up leave most pages untouched.
         self.free: queue.LifoQueue[int | None] = queue.LifoQueue()
-        self.filled: queue.SimpleQueue[tuple[int, Tensor] | None] = queue.SimpleQueue()
-        for number in reversed(range(max(FEWEST_PAGES, int(limit // PAGE_BYTES)))):
+        self.lanes = [queue.SimpleQueue[tuple[int, Tensor] | None]() for _ in range(lanes)]
+        for number in reversed(range(max(FEWEST_PAGES * lanes, int(limit // PAGE_BYTES)))):
             self.free.put(number)
 
-    def send(self, tensors: Iterable[Tensor]) -> None:
-        """Waits whenever all pages are full. Once it returns, the tensors may change."""
+    def send(self, loads: Sequence[Iterable[Tensor]]) -> None:
+        """A load for each lane. Waits whenever all pages are full. Once it returns, the tensors may change."""
         try:
-            for parts in _by_page(tensors):
-                if (number := self.free.get()) is None or self.closed:
-                    return
-                gpus, sizes = {part.device for part in parts if part.is_cuda}, [len(part) for part in parts]
-                page = self.buffer.page(number, pinned=bool(gpus))[: sum(sizes)]
-                for room, part in zip(page.split(sizes), parts):
-                    room.copy_(part, non_blocking=True)
-                for gpu in gpus:
-                    torch.cuda.current_stream(gpu).synchronize()
-                self.filled.put((number, page))
+            for turn in itertools.zip_longest(*map(_by_page, loads)):
+                for lane, parts in zip(self.lanes, turn):
+                    if parts is None:
+                        continue
+                    if (number := self.free.get()) is None or self.closed:
+                        return
+                    lane.put((number, _copy(parts, self.buffer.page(number))))
         finally:
-            self.filled.put(None)
+            self._end_lanes()
 
-    def receive(self) -> Iterator[Tensor]:
+    def receive(self, lane: int) -> Iterator[Tensor]:
         """Bytes on the host, each piece valid until the next."""
-        while (filled := self.filled.get()) is not None and not self.closed:
+        while (filled := self.lanes[lane].get()) is not None and not self.closed:
             yield filled[1]
             self.free.put(filled[0])
 
@@ -66,7 +85,21 @@ class Pipe:
         """Both ends give up."""
         self.closed = True
         self.free.put(None)
-        self.filled.put(None)
+        self._end_lanes()
+
+    def _end_lanes(self) -> None:
+        for lane in self.lanes:
+            lane.put(None)
+
+
+def _copy(parts: list[Tensor], page: Tensor) -> Tensor:
+    """Returns as much of the page as they fill."""
+    sizes = [len(part) for part in parts]
+    for room, part in zip(page[: sum(sizes)].split(sizes), parts):
+        room.copy_(part, non_blocking=True)
+    for gpu in {part.device for part in parts if part.is_cuda}:
+        torch.cuda.current_stream(gpu).synchronize()
+    return page[: sum(sizes)]
 
 
 def _by_page(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:

@@ -3,12 +3,14 @@
 A shard is named `kind/parameter@start`. No layout of ranks is recorded, so any layout can read it.
 """
 
+import functools
 import json
 import logging
 import re
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,7 +21,7 @@ from torch import Tensor
 from qvltrain.checkpoint.files import sync
 from qvltrain.config.json_files import read_json
 from qvltrain.errors import UserError
-from qvltrain.models.source import ReadWeight, fill
+from qvltrain.models.source import READERS, ReadWeight, Room, fill
 from qvltrain.models.tensor_file import StoredTensor, read_header
 from qvltrain.parallel.engines.engine import WEIGHT, Shard
 from qvltrain.parallel.mesh import Mesh
@@ -96,14 +98,16 @@ class Checkpoint:
         return lambda name, start, stop: (self.read if self.has(name) else untrained)(name, start, stop)
 
     def restore_optimizer(self, shards: Iterable[Shard]) -> None:
+        rooms = defaultdict(list)
         for shard in shards:
-            for kind, tensor in shard.tensors.items():
-                if kind != WEIGHT:
-                    fill(tensor, lambda *place, kind=kind: self.read(*place, kind=kind), shard.name, shard.start)  # type: ignore[misc]
+            for kind in shard.tensors.keys() - {WEIGHT}:
+                rooms[kind].append(Room(shard.tensors[kind], shard.name, shard.start))
+        for kind in rooms:
+            fill(rooms[kind], functools.partial(self.read, kind=kind))
 
 
 class UnwrittenCheckpoint(Checkpoint):
-    """Reads what is still being written from the tensors themselves. This rank must hold them all."""
+    """Reads what is still being written from the tensors themselves, on their device. This rank must hold them all."""
 
     def __init__(self, folder: Path, facts: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         self.folder, self.manifest, self.step = folder, facts, facts["step"]
@@ -119,25 +123,29 @@ class _HeldTensor:
         return len(self.values)
 
     def read(self, start: int = 0, stop: int | None = None) -> Tensor:
-        return self.values[start:stop].cpu()
+        return self.values[start:stop]
 
 
 def open_verified(folder: Path, mesh: Mesh) -> Checkpoint:
     """Compare every file with its checksum. The ranks share the reading, and agree on the outcome."""
     opened = []
 
+    def verify(file: str, expected: dict[str, int]) -> None:
+        checksum = 0
+        try:
+            with open(folder / file, "rb") as stream:
+                while block := stream.read(2**24):
+                    checksum = zlib.crc32(block, checksum)
+        except OSError as error:
+            raise DamagedCheckpoint(f"{folder} is damaged: {file}: {error.strerror}") from None
+        if checksum != expected["crc32"]:
+            raise DamagedCheckpoint(f"{folder} is damaged: {file} does not match its checksum")
+
     def verify_share() -> None:
         opened.append(checkpoint := Checkpoint(folder))
-        for file, expected in list(checkpoint.manifest["files"].items())[mesh.rank :: mesh.size]:
-            checksum = 0
-            try:
-                with open(folder / file, "rb") as stream:
-                    while block := stream.read(2**24):
-                        checksum = zlib.crc32(block, checksum)
-            except OSError as error:
-                raise DamagedCheckpoint(f"{folder} is damaged: {file}: {error.strerror}") from None
-            if checksum != expected["crc32"]:
-                raise DamagedCheckpoint(f"{folder} is damaged: {file} does not match its checksum")
+        files = list(checkpoint.manifest["files"].items())[mesh.rank :: mesh.size]
+        with ThreadPoolExecutor(READERS) as threads:
+            list(threads.map(verify, *zip(*files)))
 
     mesh.together(verify_share)
     return opened[0]

@@ -55,7 +55,7 @@ class Tuned:
 
     def whole(self, name: str) -> Tensor:
         shape = self.shapes.get(name) or self.source.tensors[name].shape
-        return self.read(name, 0, math.prod(shape)).view(shape)
+        return self.read(name, 0, math.prod(shape)).view(shape).cpu()
 
     def as_stored(self, stored_name: str) -> Iterator[Tensor]:
         """One of the source's tensors after training, in pieces, laid out as the source has it."""
@@ -67,7 +67,7 @@ class Tuned:
     def _expert(self, weight: str, expert: int) -> Tensor:
         def matrix(name: str) -> Tensor:
             shape = (self.shapes.get(name) or self.source.tensors[name].shape)[1:]
-            return self.read(name, expert * math.prod(shape), (expert + 1) * math.prod(shape)).view(shape)
+            return self.read(name, expert * math.prod(shape), (expert + 1) * math.prod(shape)).view(shape).cpu()
 
         module = owner_of(weight)
         added = {kind: matrix(f"{module}.{kind}") for kind in ADDED_KINDS if f"{module}.{kind}" in self.shapes}

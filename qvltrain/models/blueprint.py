@@ -3,6 +3,7 @@
 import copy
 import math
 from collections import Counter
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -17,7 +18,7 @@ from qvltrain.models.peft_experts import is_of_experts
 from qvltrain.models.peft_files import PEFT_WEIGHTS, TABLES, StoredAdapter
 from qvltrain.models.quantized_files import StoredNF4, require_bitsandbytes
 from qvltrain.models.selection import Selection, owner_of
-from qvltrain.models.source import EMBEDDING, ReadWeight, Source, fill
+from qvltrain.models.source import EMBEDDING, ReadWeight, Room, Source, fill
 from qvltrain.models.stored_experts import Readable
 from qvltrain.models.vocabulary import VocabularyChange
 from qvltrain_kernels.nf4 import MOST_ELEMENTS, NF4Format, NF4Weight
@@ -179,19 +180,19 @@ class Blueprint:
             values = format.decode(codes, format.scales(*scales), format.shape, torch.float32)
         return torch.linalg.vector_norm(values.float(), dim=1).cpu()
 
-    def fill(self, target: Tensor, read: ReadWeight, name: str, start: int, device: torch.device) -> None:
-        """Fill a built model's parameter, or a shard of it from `start` on. Quantising happens on `device`."""
-        if not name.endswith(PACKED):
-            fill(target, read, name, start)
-            return
-        name = name.removesuffix(PACKED)
+    def fill(self, rooms: Sequence[Room], read: ReadWeight, device: torch.device) -> None:
+        """Fill a built model's parameters, or shards of them. Quantising happens on `device`."""
+        fill((room for room in rooms if not room.name.endswith(PACKED)), read)
+        for tensor, name, start in rooms:
+            if name.endswith(PACKED):
+                tensor.detach().copy_(self._packed(name.removesuffix(PACKED), device)[start : start + len(tensor)])
+
+    def _packed(self, name: str, device: torch.device) -> Tensor:
+        """Whole, even for a shard: the scales' offset is a mean over the weight."""
         stored = self.source.tensors[name]
         if isinstance(stored, StoredNF4):
-            packed = stored.packed()
-        else:
-            # Whole, even for a shard: the scales' offset is a mean over the weight.
-            packed = self.quantized[name].quantize(self.source.whole(name), device)
-        target.detach().copy_(packed[start : start + len(target)])
+            return stored.packed()
+        return self.quantized[name].quantize(self.source.whole(name), device)
 
     def dequantization_bytes(self, element_size: int) -> int:
         """One weight is dequantised at a time."""

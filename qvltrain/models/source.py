@@ -4,8 +4,11 @@ import dataclasses
 import functools
 import hashlib
 import math
-from collections.abc import Callable, Mapping
+import os
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,6 +28,7 @@ ReadWeight = Callable[[str, int, int], Tensor]
 EMBEDDING = "language.embed_tokens.weight"
 HEAD = "lm_head.weight"
 SIDE_FILE_PATTERNS = ["*.json", "*.jinja", "*.txt", "*.model", "*.md", "LICENSE*"]
+READERS = min(8, os.cpu_count() or 1)
 
 
 def locate(name: str, key: str, weights: bool = True) -> Path:
@@ -43,12 +47,36 @@ def locate(name: str, key: str, weights: bool = True) -> Path:
         raise UserError(f"{key}: {name} is not a folder, and the hub did not serve it: {reason}") from None
 
 
-def fill(target: Tensor, read: ReadWeight, name: str, start: int = 0) -> None:
-    """Fill a contiguous tensor with a parameter's elements from `start` on, in pieces of bounded size."""
-    flat = target.detach().view(-1)
-    for offset in range(0, len(flat), PIECE_ELEMENTS):
-        piece = flat[offset : offset + PIECE_ELEMENTS]
-        piece.copy_(read(name, start + offset, start + offset + len(piece)).to(piece.device))
+class Room(NamedTuple):
+    """A contiguous tensor that is to hold a parameter's elements from `start` on."""
+
+    tensor: Tensor
+    name: str
+    start: int = 0
+
+
+def fill(rooms: Iterable[Room], read: ReadWeight) -> None:
+    """Several threads call `read`, each for one piece of bounded size at a time."""
+
+    def fill_piece(piece: Room) -> None:
+        values = read(piece.name, piece.start, piece.start + len(piece.tensor))
+        if piece.tensor.is_cuda:
+            values = values.pin_memory().to(piece.tensor.device)
+        piece.tensor.copy_(values)
+
+    pieces = [
+        Room(tensor.detach().view(-1)[offset : offset + PIECE_ELEMENTS], name, start + offset)
+        for tensor, name, start in rooms
+        for offset in range(0, tensor.numel(), PIECE_ELEMENTS)
+    ]
+    with device_threads(READERS) as threads:
+        list(threads.map(fill_piece, pieces))
+
+
+def device_threads(count: int) -> ThreadPoolExecutor:
+    """Threads on this thread's GPU. Others begin on the first one, and would take memory there for a context."""
+    gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else -1
+    return ThreadPoolExecutor(count, initializer=torch.cuda.set_device, initargs=(gpu,))
 
 
 class Source:
@@ -118,8 +146,9 @@ class Source:
         return self.tensors[name].read(start, stop)
 
     def whole(self, name: str) -> Tensor:
-        shape = self.tensors[name].shape
-        return self.read(name, 0, math.prod(shape)).view(shape)
+        values = torch.empty(self.tensors[name].shape, dtype=self.read(name, 0, 1).dtype)
+        fill([Room(values, name)], self.read)
+        return values
 
     def check(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
         """Refuse weights that are missing, unexpected or of another shape. A head that is not needed may stand."""

@@ -12,7 +12,7 @@ from qvltrain.models.inputs import MicroBatch
 from qvltrain.models.lora import adapter_disabled
 from qvltrain.models.network import Head
 from qvltrain.models.picture_cache import PictureCache
-from qvltrain.models.source import ReadWeight, fill
+from qvltrain.models.source import ReadWeight, Room, fill
 from qvltrain.parallel.engines.engine import Engine
 from qvltrain.runtime.runtime import Runtime
 
@@ -41,7 +41,7 @@ class Reference:
         count, *row = self.policy.blueprint.shapes[name]
         rows = self.policy.engine.rows_in_use(name, count)
         values = torch.empty(len(rows), *row, device=self.policy.device, dtype=self.policy.dtype)
-        fill(values, read, name, rows.start * math.prod(row))
+        fill([Room(values, name, rows.start * math.prod(row))], read)
         return values
 
     @torch.no_grad()

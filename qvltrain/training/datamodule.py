@@ -1,6 +1,7 @@
 """The Lightning data module of every task."""
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -108,13 +109,15 @@ class EpochStream:
     """Hands Lightning one epoch per iteration, from a single loader whose workers run on across epochs."""
 
     def __init__(self, loader: DataLoader) -> None:
-        self.loader = loader
+        self.loader, self.left = loader, len(loader)
         self.steps: Iterator[Step] | None = None
 
     def __iter__(self) -> Iterator[Step]:
         if self.steps is None:
             self.steps = iter(self.loader)
-        for step in self.steps:
+        # Asked for more than it has, a loader would stop its workers, and Lightning asks before the last step.
+        for step in itertools.islice(self.steps, self.left):
+            self.left -= 1
             yield step
             if step.ends_epoch:
                 return

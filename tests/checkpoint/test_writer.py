@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 
 import qvltrain
 from qvltrain.checkpoint import host_buffer, store, writer
-from qvltrain.checkpoint.host_buffer import HostBuffer, Pipe, buffer_limit, free_host_bytes
+from qvltrain.checkpoint.host_buffer import HostBuffer, buffer_limit, free_host_bytes
 from qvltrain.errors import RunFault
 from qvltrain.models.tensor_file import write_tensors
 from qvltrain.parallel.engines.engine import Shard
@@ -54,7 +54,7 @@ def disk(monkeypatch):
 
 
 def begin(folder, shards, limit=0, buffer=None):
-    return writer.CheckpointWrite(folder, shards, FACTS, Mesh(), Pipe(buffer or HostBuffer(), limit))
+    return writer.CheckpointWrite(folder, shards, FACTS, Mesh(), buffer or HostBuffer(), limit)
 
 
 def save(*arguments):
@@ -63,7 +63,10 @@ def save(*arguments):
     write.wait()
 
 
-def test_any_cut_into_shards_and_pages_reads_back(tmp_path, small_pages):
+@pytest.mark.parametrize(("file_bytes", "files"), [(2**30, [""]), (1334, ["-1", "-2", ""])])
+def test_any_cut_into_shards_pages_and_files_reads_back(tmp_path, small_pages, monkeypatch, file_bytes, files):
+    monkeypatch.setattr(writer, "FILE_BYTES", file_bytes)
+    names = [f"rank-00000{suffix}.safetensors" for suffix in files]
     rng, values, buffer = random.Random(0), torch.randn(1000), HostBuffer()
     for _ in range(20):
         cuts = [0, *sorted(rng.choices(range(1001), k=rng.randint(0, 6))), 1000]
@@ -75,9 +78,9 @@ def test_any_cut_into_shards_and_pages_reads_back(tmp_path, small_pages):
         start, stop = sorted(rng.choices(range(1001), k=2))
         checkpoint = store.open_verified(tmp_path / "step-1", Mesh())
         assert torch.equal(checkpoint.read("a@b/c", start, stop), values[start:stop])
-        stored = load_file(tmp_path / "step-1/rank-00000.safetensors")
+        stored = {key: value for name in names for key, value in load_file(tmp_path / "step-1" / name).items()}
         assert all(torch.equal(stored[f"{kind}/other@0"], tensor) for kind, tensor in others.items())
-    assert sorted(os.listdir(tmp_path / "step-1")) == ["manifest.json", "rank-00000.safetensors"]
+    assert sorted(os.listdir(tmp_path / "step-1")) == ["manifest.json", *names]
     with pytest.raises(RunFault, match="would hold 999 weights"):
         save(tmp_path / "step-2", [Shard("a@b/c", 0, {"weight": values[1:]})])
     assert os.listdir(tmp_path) == ["step-1"]
@@ -89,18 +92,31 @@ def test_past_the_bound_the_copy_waits_for_the_writer(tmp_path, small_pages, dis
     write = begin(tmp_path / "step-1", [Shard("a@b/c", 0, {"weight": torch.randn(1000)})], 1100, buffer)
     with ThreadPoolExecutor(1) as loop:
         copied = loop.submit(write.copy)
-        while write.pipe.filled.qsize() < 4:
+        while write.pipe.lanes[0].qsize() < 4:
             time.sleep(0.001)
         with pytest.raises(TimeoutError):
             copied.result(0.05)
         disk.open.set()
-    assert sum(map(len, buffer.pages)) == 1000
+    assert sum(map(len, buffer.pages.values())) == 1000
     if error is None:
         write.wait()
     else:
         with pytest.raises(RunFault, match=r"step-1: No space left on device\. Earlier checkpoints are untouched"):
             write.wait()
     assert os.listdir(tmp_path) == ["step-1"] * (error is None)
+
+
+def test_one_file_that_fails_ends_the_others_and_gives_the_message(tmp_path, small_pages, monkeypatch):
+    def write(path, layout, pieces):
+        if path.stem.endswith("-2"):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return write_tensors(path, layout, pieces)
+
+    monkeypatch.setattr(writer, "FILE_BYTES", 1000)
+    monkeypatch.setattr(writer, "write_tensors", write)
+    with pytest.raises(RunFault, match="step-1: No space left on device"):
+        save(tmp_path / "step-1", [Shard("a@b/c", 0, {kind: torch.randn(1000) for kind in ("weight", "a", "b", "c")})])
+    assert os.listdir(tmp_path) == []
 
 
 def test_an_abandoned_write_publishes_nothing(tmp_path, small_pages, disk):
@@ -175,6 +191,20 @@ def test_training_goes_on_and_the_checkpoint_is_of_its_own_step(configure, tmp_p
     for name in ("checkpoints/step-2", "checkpoints/step-4"):
         files = [(tmp_path / run / name / "rank-00000.safetensors").read_bytes() for run in ("run", "waiting")]
         assert files[0] == files[1]
+
+
+@pytest.mark.parametrize(("every", "gib", "pages"), [(3, 3 / 2**14, 3), (4, "auto", 0), (3, 0, 0)])
+def test_the_buffer_is_allocated_ahead_of_a_save_that_will_use_it(configure, monkeypatch, every, gib, pages):
+    monkeypatch.setattr(host_buffer, "PAGE_BYTES", 2**16)
+    found = []
+
+    class Look(L.Callback):
+        def on_train_batch_end(self, trainer, *arguments):
+            buffer = next(one.buffer for one in trainer.callbacks if isinstance(one, Checkpointer))
+            found.append(sum(len(page.result()) for page in buffer.reserved))
+
+    qvltrain.fit(configure(every_n_steps=every, buffer_gib=gib), callbacks=[Look()])
+    assert found[:2] == [0, pages * 2**16]
 
 
 def test_a_failed_write_stops_the_run_without_waiting_for_the_next_save(configure, tmp_path, disk):

@@ -14,7 +14,7 @@ from qvltrain.models.blueprint import Blueprint
 from qvltrain.models.inputs import MicroBatch
 from qvltrain.models.lora import weights_fixed
 from qvltrain.models.network import Head, Network, part_of
-from qvltrain.models.source import ReadWeight, fill
+from qvltrain.models.source import ReadWeight
 from qvltrain.parallel.mesh import Mesh
 
 if TYPE_CHECKING:
@@ -127,13 +127,6 @@ class TorchCompatible(Engine):
 def materialise(value: torch.nn.Parameter, storage: Tensor) -> None:
     """Give a meta parameter memory while it stays the same object."""
     torch.utils.swap_tensors(value, torch.nn.Parameter(storage.view(value.shape), value.requires_grad))
-
-
-def load_whole(
-    value: torch.nn.Parameter, read: ReadWeight, name: str, device: torch.device, dtype: torch.dtype
-) -> None:
-    materialise(value, torch.empty(value.numel(), device=device, dtype=dtype))
-    fill(value, read, name)
 
 
 def parameter_groups(model: Network, optim: OptimConfig) -> list[dict[str, Any]]:

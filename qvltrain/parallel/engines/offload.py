@@ -34,7 +34,7 @@ class ShardOptimizer(MasterOptimizer):
         self.turns = itertools.cycle(self.streams)
 
     def host_zeros(self, elements: int) -> Tensor:
-        return _pinned_zeros(elements) if self.pinned and elements else torch.zeros(elements, device="cpu")
+        return pinned_zeros(elements) if self.pinned and elements else torch.zeros(elements, device="cpu")
 
     def with_moments(self, master: Tensor) -> dict[str, Tensor]:
         if not self.offloaded:
@@ -74,7 +74,7 @@ class ShardOptimizer(MasterOptimizer):
                     tensor[chunk].copy_(copies.pop(kind), non_blocking=True)
 
 
-def _pinned_zeros(elements: int) -> Tensor:
+def pinned_zeros(elements: int) -> Tensor:
     """PyTorch's own allocator would round the size up to a power of two."""
     pages = mmap.mmap(-1, 4 * elements, mmap.MAP_PRIVATE)
     # A fork copies pinned pages at once, and the loader's workers have no use for them.

@@ -16,7 +16,7 @@ from qvltrain.models.blueprint import Blueprint
 from qvltrain.models.inputs import MicroBatch
 from qvltrain.models.lora import copy_switches, weights_fixed
 from qvltrain.models.network import Head, Network
-from qvltrain.models.source import ReadWeight
+from qvltrain.models.source import ReadWeight, Room
 from qvltrain.parallel.engines.engine import Engine, materialise
 from qvltrain.parallel.engines.gradient_sums import GradientSums
 from qvltrain.parallel.engines.offload import ShardOptimizer
@@ -116,11 +116,11 @@ class PartitionedEngine(ShardedEngine):
         return [self.piece(name).values for name in self.shapes]
 
     def fill_pieces(self, read: ReadWeight) -> None:
-        self.local_count = 0
-        for name in self.shapes:
-            piece = self.piece(name)
-            self.blueprint.fill(piece.values, read, name, piece.start, self.device)
-            self.local_count += len(piece.values)
+        pieces = {name: self.piece(name) for name in self.shapes}
+        self.blueprint.fill(
+            [Room(piece.values, name, piece.start) for name, piece in pieces.items()], read, self.device
+        )
+        self.local_count = sum(len(piece.values) for piece in pieces.values())
 
 
 def norm_of(vectors: Sequence[Tensor], device: torch.device) -> Tensor:

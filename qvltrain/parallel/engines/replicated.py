@@ -13,7 +13,7 @@ from torch import Tensor
 from qvltrain.config.schema import OptimConfig
 from qvltrain.models.blueprint import Blueprint
 from qvltrain.models.network import Network
-from qvltrain.models.source import ReadWeight, fill
+from qvltrain.models.source import ReadWeight, Room
 from qvltrain.parallel.engines.engine import (
     WEIGHT,
     Shard,
@@ -83,22 +83,25 @@ class ReplicatedEngine(TorchCompatible):
         on_device = (value for name, value in self.model.named_parameters() if name not in on_host)
         frozen = [value for value in on_device if flat is None or not value.requires_grad]
         sizes = [_aligned(value.numel()) for value in frozen if value.is_floating_point()]
-        rooms = iter(torch.empty(sum(sizes), device=self.device, dtype=self.dtype).split(sizes))
+        stretches = iter(torch.empty(sum(sizes), device=self.device, dtype=self.dtype).split(sizes))
+        rooms = []
         for name, value in self.model.named_parameters():
             if flat is not None and name in flat.places:
                 place = flat.places[name]
-                fill(flat.buffers[WEIGHT][place], read, name)
-                materialise(value, flat.working[place].copy_(flat.buffers[WEIGHT][place]))
+                room = flat.buffers[WEIGHT][place]
+                materialise(value, flat.working[place])
                 value.main_grad = flat.grads[place].view(value.shape)  # type: ignore[attr-defined]
                 value.register_post_accumulate_grad_hook(_move_to_main_grad)
             elif name in on_host:
-                materialise(value, mapped_empty(value.numel(), self.dtype, self.device))
-                fill(value, read, name)
+                materialise(value, room := mapped_empty(value.numel(), self.dtype, self.device))
             else:
                 value.requires_grad_(False)
-                room = next(rooms) if value.is_floating_point() else torch.empty_like(value, device=self.device)
-                materialise(value, room[: value.numel()])
-                blueprint.fill(value, read, name, 0, self.device)
+                room = next(stretches) if value.is_floating_point() else torch.empty_like(value, device=self.device)
+                materialise(value, room := room[: value.numel()])
+            rooms.append(Room(room, name))
+        blueprint.fill(rooms, read, self.device)
+        if flat is not None:
+            flat.working.copy_(flat.buffers[WEIGHT])
         self.reducer = _Reducer(self.model, flat) if flat is not None and self.mesh.size > 1 else None
 
     def backward(self, loss: Tensor, last: bool) -> None:

@@ -19,8 +19,8 @@ from qvltrain.models.blueprint import Blueprint
 from qvltrain.models.inputs import MicroBatch
 from qvltrain.models.layers.block import Recompute
 from qvltrain.models.network import Head
-from qvltrain.models.source import ReadWeight, fill
-from qvltrain.parallel.engines.engine import WEIGHT, Shard, load_whole, parameter_groups
+from qvltrain.models.source import ReadWeight, Room, fill
+from qvltrain.parallel.engines.engine import WEIGHT, Shard, materialise, parameter_groups
 from qvltrain.parallel.engines.gradient_sums import GradientSums
 from qvltrain.parallel.engines.offload import ShardOptimizer
 from qvltrain.parallel.engines.partitioned import ShardedEngine
@@ -118,8 +118,8 @@ class ZeroEngine(ShardedEngine):
         if self.optimizer is not None:
             self._adopt_masters(self.optimizer)
         # DeepSpeed made its masters from the rounded working weights.
-        for shard in self.shards() if optim is not None and self.dtype != torch.float32 else ():
-            fill(shard.tensors[WEIGHT], read, shard.name, shard.start)
+        if optim is not None and self.dtype != torch.float32:
+            fill((Room(shard.tensors[WEIGHT], shard.name, shard.start) for shard in self.shards()), read)
 
     def _build_optimizer(self, optim: OptimConfig) -> PartitionOptimizer:
         zero, offloaded = dict(self.settings["zero_optimization"]), self.layout.offload != "none"
@@ -134,8 +134,9 @@ class ZeroEngine(ShardedEngine):
         optimizer.adopt(self._masters())
 
     def _load(self, read: ReadWeight) -> None:
-        for name, value in self.parameters.items():
-            load_whole(value, read, name, self.device, self.dtype)
+        for value in self.parameters.values():
+            materialise(value, torch.empty(value.numel(), device=self.device, dtype=self.dtype))
+        fill((Room(value, name) for name, value in self.parameters.items()), read)
 
     def _masters(self) -> list[Tensor]:
         return self.runtime.optimizer.single_partition_of_fp32_groups

@@ -18,9 +18,9 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 from qvltrain.checkpoint import store
 from qvltrain.checkpoint.export import write_export
 from qvltrain.checkpoint.files import discard, sync, write_atomically, writing
-from qvltrain.checkpoint.host_buffer import HostBuffer, Pipe, buffer_limit
+from qvltrain.checkpoint.host_buffer import HostBuffer, buffer_limit
 from qvltrain.checkpoint.tuned import Tuned, describe_changes
-from qvltrain.checkpoint.writer import CheckpointWrite
+from qvltrain.checkpoint.writer import CheckpointWrite, tensors_to_save
 from qvltrain.config import to_dict
 from qvltrain.errors import RunFault, UserError
 from qvltrain.parallel.engines.engine import WEIGHT, Shard
@@ -66,8 +66,7 @@ class Checkpointer(StepCallback):
         self.settings, self.first_step = run.config.checkpoint, run.step
         self.root: Path = run.folder.checkpoints
         self.saved: int | None = None  # or in flight
-        self.buffer = HostBuffer()
-        self.buffer_bytes: float | None = None
+        self.buffer, self.buffer_bytes = HostBuffer(pinned=run.runtime.device.type == "cuda"), 0.0
         self.held: Position | None = None  # from before the empty steps that are under way
         self.best: dict[str, Any] | None = None
         if resumed := run.resumed_from:
@@ -100,6 +99,7 @@ class Checkpointer(StepCallback):
     def on_step_end(self, trainer: L.Trainer, run: Run, record: Record) -> None:
         if run.step - 1 == self.first_step:
             run.mesh.on_first(run.folder.reopen)
+            self._reserve_buffer(trainer, run)
         if self.write is not None:
             self._settle(run, wait=False)
         if "skipped" not in record:
@@ -120,6 +120,15 @@ class Checkpointer(StepCallback):
         if (improved or (every and run.step % every == 0)) and not end_is_next:
             self.save(trainer, run, wait=self.settings.buffer_gib == 0)
 
+    def _reserve_buffer(self, trainer: L.Trainer, run: Run) -> None:
+        """Not before the first step: by now the loader's workers have their memory."""
+        settings, every = self.settings, self.settings.every_n_steps
+        self.buffer_bytes = buffer_limit(settings.buffer_gib, trainer.num_devices)
+        periodic = every and math.ceil(run.step / every) * every < run.total_steps
+        if settings.enabled and (periodic or settings.monitor):
+            tensors = tensors_to_save(run.runtime.engine.shards(), settings.optimizer).values()
+            self.buffer.reserve(min(self.buffer_bytes, sum(tensor.nbytes for tensor in tensors)))
+
     def on_exception(self, trainer: L.Trainer, module: L.LightningModule, exception: BaseException) -> None:
         if self.first_step is None:
             return
@@ -132,7 +141,7 @@ class Checkpointer(StepCallback):
                 run.mesh.announce("Saved %s", self.folder(self.step_to_save(run)))
             except RunFault as fault:
                 run.mesh.announce("%s", fault, level=logging.ERROR)
-        write, self.write, self.buffer = self.write, None, HostBuffer()
+        write, self.write = self.write, None
         if write is not None and isinstance(exception, KeyboardInterrupt):
             write.abandon()
         elif write is not None:
@@ -140,6 +149,7 @@ class Checkpointer(StepCallback):
                 write.finish_alone()
             except Exception as error:  # It must not take the place of the one that stops the run.
                 log.error("%s", error)
+        self.buffer.release()
 
     def on_fit_end(self, trainer: L.Trainer, module: L.LightningModule) -> None:
         run, self.held = run_of(module), None
@@ -154,7 +164,8 @@ class Checkpointer(StepCallback):
         run.mesh.on_first(lambda: self._finish(trainer, run, ending, to_export))
         if run.step != self.first_step:
             run.mesh.announce("Time: %s", run.times.summary(ended))
-        self.first_step, self.buffer = None, HostBuffer()
+        self.first_step = None
+        self.buffer.release()
 
     def _save_and_export_at_once(self, trainer: L.Trainer, run: Run) -> bool:
         """False if one fails. The disk may have room for the checkpoint alone, so they are then tried in turn."""
@@ -187,11 +198,8 @@ class Checkpointer(StepCallback):
         self._settle(run)
         if self.saved == self.step_to_save(run) or not self.settings.enabled:
             return
-        if self.buffer_bytes is None and not wait:
-            # Not before it is needed: by now the loader's workers have their memory.
-            self.buffer_bytes = buffer_limit(self.settings.buffer_gib, trainer.num_devices)
         with run.times.saving():
-            self._begin_write(trainer, run, limit=0 if wait else self.buffer_bytes or 0).copy()
+            self._begin_write(trainer, run, limit=0 if wait else self.buffer_bytes).copy()
         if wait:
             self._settle(run)
 
@@ -228,7 +236,7 @@ class Checkpointer(StepCallback):
             run.mesh.on_first(lambda: sync(metrics) if metrics.exists() else None)
         folder, shards = self.folder(position.step), [*_shards(run, idle), *position.shards]
         prune = functools.partial(self._prune, self.best)
-        self.write = CheckpointWrite(folder, shards, facts, run.mesh, Pipe(self.buffer, limit), afterwards=prune)
+        self.write = CheckpointWrite(folder, shards, facts, run.mesh, self.buffer, limit, afterwards=prune)
         self.saved = position.step
         return self.write
 
