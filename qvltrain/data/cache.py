@@ -1,4 +1,4 @@
-"""The folder that holds indexes, converted data files and downloaded media."""
+"""The folder that holds indexes, tokenizers, converted data files and downloaded media."""
 
 import contextlib
 import functools

@@ -16,7 +16,7 @@ from filelock import FileLock
 from qvltrain.data.cache import unusable
 
 # The folder may be one that the user keeps other files in.
-OURS = re.compile(r"((index|rows|run|job)-|media/[0-9a-f]{2}/)[0-9a-f]{32}(\.[\w.]+)?")
+OURS = re.compile(r"((index|rows|run|job|tokenizer)-|media/[0-9a-f]{2}/)[0-9a-f]{32}(\.[\w.]+)?")
 LISTED = "."  # A lease's last line, once the job knows all that it uses.
 
 

@@ -13,11 +13,13 @@ import pytest
 import qvltrain
 from qvltrain.data.batches import index as index_module
 from qvltrain.data.cache_pruning import Lease
+from qvltrain.data.chat import tokenizer
 from qvltrain.data.files import rows as rows_module
 from qvltrain.data.media import locate
 from qvltrain.errors import UserError
+from qvltrain.models.vocabulary import load_tokenizer
 from tests.support import chat, make_config, metrics, write_picture, write_rows
-from tests.support.media_files import index_of
+from tests.support.media_files import index_of, make_encoder
 
 NOTHING = 1e-12  # GiB
 
@@ -60,6 +62,26 @@ def test_a_job_keeps_its_files_until_it_ends(tiny_model, tmp_path, monkeypatch):
     assert files <= another_job()
     indexing.release()
     assert not files & another_job()
+
+
+def test_a_tokenizer_is_built_once_unless_its_files_change_or_its_copy_is_damaged(tiny_model, tmp_path, monkeypatch):
+    model, cache, built = shutil.copytree(tiny_model, tmp_path / "model"), tmp_path / "cache", []
+    monkeypatch.setattr(tokenizer, "load_tokenizer", lambda *a: built.append(a) or load_tokenizer(*a))
+
+    def what_it_gives():
+        encoder = make_encoder(model, [chat("q", "a")], cache_dir=cache)
+        index_module.load_indexes(encoder)
+        made, text = encoder.template.tokenizer, "é <|im_end|>  <|box_start|>"
+        return repr(made.style), made.words is None, made.encode([text]), made.encode_trusted(text)
+
+    first = what_it_gives()
+    assert what_it_gives() == first and len(built) == 1
+    (stored_copy,) = cache.glob("tokenizer-*")
+    os.truncate(stored_copy, stored_copy.stat().st_size - 10)
+    assert what_it_gives() == first and what_it_gives() == first and len(built) == 2
+    with open(model / "chat_template.jinja", "a") as file:
+        file.write("{# edited #}")
+    assert "edited" in what_it_gives()[0]
 
 
 def test_a_job_that_fails_holds_nothing(tiny_model, tmp_path):

@@ -118,7 +118,7 @@ def load_indexes(encoder: RowEncoder, survey: bool = False) -> tuple[Index, Inde
     lease = Lease(cache_folder(data))
     try:
         train, val, used = _load(encoder, entries, survey)
-        lease.keep_only(used, data.cache_gib * 2**30, is_needed)
+        lease.keep_only([*used, encoder.template.tokenizer.store()], data.cache_gib * 2**30, is_needed)
     except BaseException:
         lease.release()
         raise

@@ -1,27 +1,28 @@
 """Runs a function over many rows, on all cores once that is worth a fork."""
 
-import contextlib
 import gc
 import logging
 import multiprocessing
 import os
 import sys
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import numpy as np
 
 from qvltrain.config.data import DataConfig
+from qvltrain.data.collector import collector_paused
 from qvltrain.errors import RunFault
 
 log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
-SECONDS_BEFORE_FORKING = 1.0
+SECONDS_BEFORE_FORKING = 0.25  # if by then less than a quarter is done
 SECONDS_BETWEEN_REPORTS = 30.0
 MAX_WORKERS = 32
 
@@ -33,19 +34,12 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-@contextlib.contextmanager
-def forking() -> Iterator[None]:
+def forking() -> AbstractContextManager[None]:
     """Start workers in here; each must call `keep_inherited_objects`.
 
     A forked process must never collect its parent's garbage: freeing a CUDA tensor there aborts it.
     """
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
+    return collector_paused()
 
 
 def keep_inherited_objects() -> None:
@@ -75,7 +69,7 @@ def for_each_row(
 
 def _results(function: Callable[[int], Result], rows: np.ndarray, workers: int) -> Generator[Result, None, None]:
     start, done = time.monotonic(), 0
-    while done < len(rows) and not (workers and done and time.monotonic() - start > SECONDS_BEFORE_FORKING):
+    while done < len(rows) and not (workers and done and _is_worth_a_fork(time.monotonic() - start, done / len(rows))):
         yield function(int(rows[done]))
         done += 1
     if done == len(rows):
@@ -91,6 +85,10 @@ def _results(function: Callable[[int], Result], rows: np.ndarray, workers: int) 
             yield from results
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _is_worth_a_fork(seconds: float, share_done: float) -> bool:
+    return seconds > SECONDS_BEFORE_FORKING * max(1, 4 * share_done)
 
 
 def _adopt(function: Callable[[int], Any]) -> None:

@@ -54,7 +54,7 @@ class Template:
     def __init__(self, source: Source, config: DataConfig, as_released: bool = False) -> None:
         self.config = config
         self.architecture = source.architecture
-        self.tokenizer = Tokenizer(source, as_released)
+        self.tokenizer = Tokenizer(source, as_released, cache_folder(config))
         self._chatml = SwiftWriter(config, self.tokenizer.style)
         vision = self.architecture.vision
         self.token_side = 0 if vision is None else vision.patch * vision.merge
