@@ -1,63 +1,73 @@
-"""How long the training loop waits for a checkpoint, and how long a run takes to end after its last step.
+"""How long a workload of benchmarks/speed waits for a checkpoint, and how long it takes to exit after its last step.
 
-    python -m benchmarks.saves --work DIR [--pause SECONDS] [key=value ...]
+    python -m benchmarks.saves sft-2b --work DIR --vocab qwen.tiktoken [--output DIR] [--every 10] [key=value ...]
 
-A CPU trains a text model of 63 million weights, so a checkpoint has 0.76 GB. Every second step saves. The step after
-a save also sleeps, as a stand-in for the many steps between real saves. The clock is a callback's, not the log's.
+The real `qvltrain fit` saves after `--every` steps, and ends after twice as many with a second checkpoint and the
+export. The clock is this process's, which notes when each line of metrics.jsonl appears.
 """
 
 import argparse
 import itertools
 import json
+import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
-import lightning as L
+import yaml
 
-import qvltrain
-from qvltrain.demo.tiny_model import write_tiny_model
-from tests.support import chat, make_config, write_rows
+from benchmarks.speed.__main__ import card, make_inputs
+from benchmarks.speed.workloads import WORKLOADS
 
-TEXT = {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 5}
-TEXT |= {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 128}
-SAVES = 4
+POLL_SECONDS = 0.005
 
 
-class Gaps(L.Callback):
-    def __init__(self, pause: float) -> None:
-        self.pause = pause
-        self.starts: list[float] = []
-        self.ends: list[float] = []
-
-    def on_train_batch_start(self, *_: Any) -> None:
-        self.starts.append(time.perf_counter())
-        if len(self.starts) % 2 and self.ends:
-            time.sleep(self.pause)
-
-    def on_train_batch_end(self, *_: Any) -> None:
-        self.ends.append(time.perf_counter())
-
-
-def measure(folder: Path, pause: float, overrides: list[str]) -> dict[str, Any]:
-    model, gaps = write_tiny_model(folder / "model", TEXT, spread=0.02), Gaps(pause)
-    rows = write_rows(folder / "rows.jsonl", [chat("Hi", "Hello")])
-    sections = {"trainer": {"max_steps": 2 * SAVES + 1}, "checkpoint": {"every_n_steps": 2, "keep": 1}}
-    config = make_config(model, rows, folder / "run", batch={"rows": 1}, **sections)
-    qvltrain.fit(config, overrides, callbacks=[gaps])
-    waits = [start - end for end, start in zip(gaps.ends, [*gaps.starts[1:], time.perf_counter()])]
+def measure(config: dict[str, Any], every: int, overrides: list[str]) -> dict[str, Any]:
+    output = Path(config["output_dir"])
+    settings = config | {"checkpoint": {"every_n_steps": every}, "trainer": {"devices": 1, "max_steps": 2 * every}}
+    (file := output.with_suffix(".yaml")).write_text(yaml.safe_dump(settings))
+    command = [sys.executable, "-m", "qvltrain", "fit", "--config", str(file), *overrides]
+    metrics, saved = output / "metrics.jsonl", output / f"checkpoints/step-{every}"
+    ends: list[float] = []
+    start, whole, run = time.perf_counter(), None, subprocess.Popen(command, stdout=sys.stderr)
+    while run.poll() is None:
+        time.sleep(POLL_SECONDS)
+        now, lines = time.perf_counter(), metrics.read_text().count("\n") if metrics.exists() else 0
+        ends += [now] * (lines - len(ends))
+        whole = whole or (now if saved.exists() else None)
+    if run.returncode or whole is None:
+        sys.exit("the run failed")
+    steps = [round(later - earlier, 3) for earlier, later in itertools.pairwise(ends)]
     return {
-        "checkpoint_gb": round(sum(path.stat().st_size for path in folder.glob("run/checkpoints/*/*")) / 1e9, 2),
-        "seconds_at_each_save": [round(wait, 2) for wait in itertools.islice(waits, 1, None, 2)],
-        "seconds_after_the_last_step": round(waits[-1], 2),
+        "checkpoint_gb": round(sum(path.stat().st_size for path in saved.iterdir()) / 1e9, 2),
+        "first_step_s": round(ends[0] - start, 1),
+        # A step's line comes before its save, so the wait is in the next step's time.
+        "wait_s": round(steps[every - 1] - statistics.median(steps), 2),
+        "until_whole_s": round(whole - ends[every - 1], 1),
+        "exit_s": round(now - ends[-1], 1),
+        "later_steps_s": steps,
     }
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--work", required=True, help="a folder on the disk to time")
-    parser.add_argument("--pause", type=float, default=5.0)
-    arguments, rest = parser.parse_known_args()
-    with tempfile.TemporaryDirectory(dir=arguments.work) as name:
-        print(json.dumps(measure(Path(name), arguments.pause, rest)))
+    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("--work", type=Path, required=True, help="holds the inputs, which are reused")
+    parser.add_argument("--vocab", type=Path, required=True, help="qwen.tiktoken, from the dashscope wheel")
+    parser.add_argument("--output", type=Path, help="a folder on the disk to time; by default --work")
+    parser.add_argument("--every", type=int, default=10, metavar="N", help="default: %(default)s")
+    parser.add_argument("overrides", nargs="*", metavar="key=value")
+    arguments = parser.parse_intermixed_args()
+    work = arguments.work.resolve()
+    make_inputs([arguments.workload], work, arguments.vocab)
+    with tempfile.TemporaryDirectory(dir=arguments.output or work) as folder:
+        config = WORKLOADS[arguments.workload].config(work, Path(folder).resolve() / "run")
+        result = measure(config, arguments.every, arguments.overrides)
+    print(json.dumps({"workload": arguments.workload, "card": card()[0], **result}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,6 +1,7 @@
 """The `qvltrain` command. Each subcommand imports what it needs, so `--help` and a bad config answer at once."""
 
 import argparse
+import contextlib
 import errno
 import gc
 import importlib
@@ -12,6 +13,7 @@ from collections.abc import Callable, Sequence
 import qvltrain
 from qvltrain.config import Config, load_config
 from qvltrain.config.load import load_inference_config
+from qvltrain.data.collector import collector_paused
 from qvltrain.errors import OutOfMemory, RunFault, UserError
 from qvltrain.tasks.embedding.spec import MINED_NEGATIVES, MINING_MARGIN
 
@@ -56,21 +58,21 @@ def _config(arguments: argparse.Namespace) -> Config:
     return load_config(arguments.config, arguments.overrides)
 
 
-def _import_trainer() -> None:
+def _import_trainer(to_fit: Config | None = None) -> None:
     """Its libraries make a million lasting objects. The cycle collector would search them again and again."""
     if "torch" in sys.modules:
         return  # The process is a caller's, and so are its objects.
-    gc.disable()
-    try:
-        importlib.import_module("qvltrain.commands.fit")
+    with collector_paused():
+        from qvltrain.runtime.warm_up import warming_up
+
+        with warming_up(to_fit) if to_fit else contextlib.nullcontext():
+            importlib.import_module("qvltrain.commands.fit")
         gc.freeze()
-    finally:
-        gc.enable()
 
 
 def _fit(arguments: argparse.Namespace) -> None:
     config = _config(arguments)
-    _import_trainer()
+    _import_trainer(to_fit=config)
     qvltrain.fit(config)
 
 

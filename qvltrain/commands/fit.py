@@ -16,13 +16,14 @@ from qvltrain.checkpoint.run_folder import RunFolder
 from qvltrain.config import Config, ConfigSource, load_config
 from qvltrain.errors import OutOfMemory
 from qvltrain.runtime.advice import Advisor
+from qvltrain.runtime.devices import local_devices
 from qvltrain.runtime.job import Job
 from qvltrain.runtime.memory import card_bytes
 from qvltrain.runtime.precision import resolve_precision, working_dtype
 from qvltrain.runtime.timing import Cluster
 from qvltrain.training.callbacks.metrics import read_records
 from qvltrain.training.datamodule import DataModule
-from qvltrain.training.launchers import check_slurm_tasks, follow_torchrun, local_devices
+from qvltrain.training.launchers import check_slurm_tasks, follow_torchrun
 from qvltrain.training.loggers import create_logger
 from qvltrain.training.module import StepModule
 from qvltrain.training.strategy import strategy_for

@@ -24,10 +24,11 @@ from qvltrain.errors import OutOfMemory, UserError
 from qvltrain.models.blueprint import Blueprint
 from qvltrain.parallel.mesh import Mesh, close_groups
 from qvltrain.parallel.sizing import Layout
+from qvltrain.runtime.devices import local_devices
 from qvltrain.runtime.memory import prefer_expandable_segments
 from qvltrain.runtime.precision import resolve_precision, working_dtype
 from qvltrain.runtime.runtime import Placement, Runtime
-from qvltrain.training.launchers import check_slurm_tasks, follow_torchrun, launch_ranks, local_devices
+from qvltrain.training.launchers import check_slurm_tasks, follow_torchrun, launch_ranks
 from qvltrain.training.lightning_internals import init_process_group
 
 Result = TypeVar("Result")

@@ -64,7 +64,7 @@ def _devices_per_node(config: Config) -> int:
         return len(devices)
     if isinstance(devices, int) and devices > 0:
         return devices
-    from qvltrain.training.launchers import local_devices
+    from qvltrain.runtime.devices import local_devices
 
     return len(local_devices(config.trainer))
 

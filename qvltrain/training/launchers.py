@@ -61,20 +61,6 @@ def check_cluster(environment: ClusterEnvironment, per_node: int, nodes: int) ->
         raise UserError(f"trainer.devices and trainer.num_nodes must match the launcher's: {error}") from None
 
 
-def local_devices(settings: TrainerConfig) -> list[torch.device]:
-    """The device of each of this node's ranks."""
-    gpus, devices = torch.cuda.device_count() if settings.accelerator != "cpu" else 0, settings.devices
-    if settings.accelerator in ("gpu", "cuda") and not gpus:
-        raise UserError(f"trainer.accelerator: {settings.accelerator} was asked for, but no CUDA device is visible")
-    if isinstance(devices, list):
-        numbers = devices
-    else:
-        numbers = list(range(max(1, gpus) if devices in ("auto", -1) else int(devices)))
-    if (gpus or isinstance(devices, list)) and max(numbers) >= gpus:
-        raise UserError(f"trainer.devices: {devices} asked for, but {gpus} GPUs are visible")
-    return [torch.device("cuda", number) if gpus else torch.device("cpu") for number in numbers]
-
-
 def launch_ranks(function: Callable[[ClusterEnvironment], Any], per_node: int, nodes: int) -> Any:
     """Without a Trainer: start this node's other ranks, unless torchrun or SLURM has, and call `function` on each."""
     with warnings.catch_warnings():

@@ -96,3 +96,18 @@ class _Attention(torch.autograd.Function):
 def triton_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segments, causal: bool) -> Tensor:
     """If it is causal, the segments may be `Branches`."""
     return _Attention.apply(query, key, value, segments, causal)
+
+
+def run_on_zeros(
+    number: int, heads: int, key_heads: int, dim: int, causal: bool, device: torch.device, dtype: torch.dtype
+) -> None:
+    """One of `KERNELS` alone, so that threads can compile them side by side."""
+    tokens = 256
+    query, key = (torch.zeros(tokens, count, dim, device=device, dtype=dtype) for count in (heads, key_heads))
+    sums, segments = torch.zeros(heads, tokens, device=device), Segments([tokens])
+    tensors = {
+        FORWARD: ([query], [key, key], [query, sums]),
+        QUERY_GRADIENT: ([query, query], [key, key, query], [query, sums, sums]),
+        KEY_VALUE_GRADIENTS: ([key, key], [query, query], [key, key, sums, sums]),
+    }
+    _kernel(number, query, key, segments, causal)(*tensors[number], segments)
