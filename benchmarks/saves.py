@@ -19,10 +19,8 @@ from typing import Any
 
 import yaml
 
-from benchmarks.speed.__main__ import card, make_inputs
+from benchmarks.speed.__main__ import card, make_inputs, step_ends
 from benchmarks.speed.workloads import WORKLOADS
-
-POLL_SECONDS = 0.005
 
 
 def measure(config: dict[str, Any], every: int, overrides: list[str]) -> dict[str, Any]:
@@ -30,16 +28,12 @@ def measure(config: dict[str, Any], every: int, overrides: list[str]) -> dict[st
     settings = config | {"checkpoint": {"every_n_steps": every}, "trainer": {"devices": 1, "max_steps": 2 * every}}
     (file := output.with_suffix(".yaml")).write_text(yaml.safe_dump(settings))
     command = [sys.executable, "-m", "qvltrain", "fit", "--config", str(file), *overrides]
-    metrics, saved = output / "metrics.jsonl", output / f"checkpoints/step-{every}"
-    ends: list[float] = []
-    start, whole, run = time.perf_counter(), None, subprocess.Popen(command, stdout=sys.stderr)
-    while run.poll() is None:
-        time.sleep(POLL_SECONDS)
-        now, lines = time.perf_counter(), metrics.read_text().count("\n") if metrics.exists() else 0
-        ends += [now] * (lines - len(ends))
-        whole = whole or (now if saved.exists() else None)
-    if run.returncode or whole is None:
+    start, run = time.perf_counter(), subprocess.Popen(command, stdout=sys.stderr)
+    ends, exited = list(step_ends(run, output / "metrics.jsonl")), time.perf_counter()
+    if run.returncode:
         sys.exit("the run failed")
+    saved = output / f"checkpoints/step-{every}"
+    whole = (saved / "manifest.json").stat().st_mtime - time.time() + time.perf_counter()
     steps = [round(later - earlier, 3) for earlier, later in itertools.pairwise(ends)]
     return {
         "checkpoint_gb": round(sum(path.stat().st_size for path in saved.iterdir()) / 1e9, 2),
@@ -47,7 +41,7 @@ def measure(config: dict[str, Any], every: int, overrides: list[str]) -> dict[st
         # A step's line comes before its save, so the wait is in the next step's time.
         "wait_s": round(steps[every - 1] - statistics.median(steps), 2),
         "until_whole_s": round(whole - ends[every - 1], 1),
-        "exit_s": round(now - ends[-1], 1),
+        "exit_s": round(exited - ends[-1], 1),
         "later_steps_s": steps,
     }
 

@@ -61,6 +61,7 @@ def warming_up(config: Config) -> Iterator[None]:
         outcomes = threads.map(run, trials)
         yield
         list(outcomes)
+    torch.cuda.set_device(device)
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device)
 

@@ -9,8 +9,9 @@ from safetensors.torch import load_file, save_file
 
 from qvltrain import UserError
 from qvltrain.config.schema import LoraConfig, ModelConfig
+from qvltrain.models import source as source_module
 from qvltrain.models.blueprint import Blueprint
-from qvltrain.models.source import Source
+from qvltrain.models.source import Room, Source, fill
 from tests.models.test_model import assert_matches_transformers
 from tests.support import chat
 
@@ -73,6 +74,15 @@ def test_pickles_and_cut_files_are_refused(folder):
     file.rename(folder / "pytorch_model.bin")
     with pytest.raises(UserError, match="pickled"):
         Blueprint(ModelConfig(str(folder))).check()
+
+
+def test_threads_put_every_piece_in_its_place(untied_model, monkeypatch):
+    monkeypatch.setattr(source_module, "PIECE_ELEMENTS", 1000)
+    source, stored = Source(str(untied_model)), load_file(untied_model / "model.safetensors")
+    expected = {source.family.our_name(name): values.flatten()[7:].bfloat16() for name, values in stored.items()}
+    rooms = [Room(torch.zeros_like(values), name, 7) for name, values in expected.items()]
+    fill(rooms, source.read)
+    assert all(torch.equal(room.tensor, expected[room.name]) for room in rooms)
 
 
 def test_a_mistyped_lora_target_is_named(tiny_model):
