@@ -11,6 +11,7 @@ from typing import Any
 
 import lightning as L
 import torch
+from lightning.fabric.plugins.environments import LightningEnvironment
 
 from qvltrain.checkpoint.run_folder import RunFolder
 from qvltrain.config import Config, ConfigSource, load_config
@@ -121,11 +122,14 @@ def _build_trainer(
     settings = config.trainer
     on_gpu = local_devices(settings)[0].type == "cuda"
     precision = resolve_precision(settings.precision, on_gpu)
+    strategy = strategy_for(config, task.blueprint)
     return L.Trainer(
         accelerator="cuda" if on_gpu else "cpu",
         devices=settings.devices if on_gpu or settings.devices != -1 else 1,
         num_nodes=settings.num_nodes,
-        strategy=strategy_for(config, task.blueprint),
+        strategy=strategy,
+        # One process needs no cluster, and Lightning's search for one starts MPI where that is installed.
+        plugins=LightningEnvironment() if strategy == "auto" else None,
         precision=precision,  # type: ignore[arg-type]
         max_steps=settings.max_steps,
         max_epochs=settings.max_epochs,

@@ -48,12 +48,10 @@ def test_every_kind_of_sublayer_runs_forward_and_backward(tiny_model, tmp_path, 
 
 @pytest.mark.gpu
 def test_the_first_step_compiles_none_of_the_slow_kernels(sft_rows, tmp_path, monkeypatch):
-    from triton import knobs
-
     # Sizes that no other test has compiled for.
     text = {"num_attention_heads": 6, "num_key_value_heads": 3, "intermediate_size": 384}
-    model, compiled = write_tiny_model(tmp_path / "model", text), []
-    monkeypatch.setattr(knobs.runtime, "jit_post_compile_hook", lambda fn, **_: compiled.append(fn.name))
+    model = write_tiny_model(tmp_path / "model", text)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
     settings = {"accelerator": "cuda", "devices": 1, "precision": "bf16-mixed"}
     config = qvltrain.load_config(make_config(model, sft_rows, tmp_path / "run", trainer=settings))
     gc.collect()
@@ -61,9 +59,10 @@ def test_the_first_step_compiles_none_of_the_slow_kernels(sft_rows, tmp_path, mo
     with warm_up.warming_up(config):
         pass
     assert torch.cuda.memory_stats()["allocation.small_pool.current"] <= blocks + 8  # cuBLAS keeps its workspaces.
-    ahead, compiled[:] = set(compiled), []
+    ahead = set(tmp_path.glob("triton/*/*.cubin"))
     qvltrain.fit(config)
+    late = set(tmp_path.glob("triton/*/*.cubin")) - ahead
     slow = {"_rotate", "_rotate_normed_backward", "_swiglu", "_swiglu_backward"}
     slow |= {"_forward", "_query_gradient", "_key_value_gradients"} if is_hopper(torch.device("cuda")) else set()
-    assert slow <= ahead and slow.isdisjoint(compiled)
+    assert slow <= {path.stem for path in ahead} and slow.isdisjoint(path.stem for path in late)
     assert not any("skipped" in line for line in metrics(tmp_path / "run"))
