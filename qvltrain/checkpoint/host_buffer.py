@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -51,29 +52,55 @@ class HostBuffer:
         return torch.empty(PAGE_BYTES, dtype=torch.uint8)
 
 
+class _Copy(NamedTuple):
+    """One that may still be under way."""
+
+    lane: int
+    number: int
+    page: Tensor
+    gpus: set[torch.device]
+
+
 class Pipe:
     """Carries tensors' bytes from one thread to a reader on each lane, in at most `limit` bytes of a buffer."""
 
     def __init__(self, buffer: HostBuffer, limit: float, lanes: int = 1) -> None:
         self.buffer, self.closed = buffer, False
-        # Last in, first out: readers that keep up leave most pages untouched.
-        self.free: queue.LifoQueue[int | None] = queue.LifoQueue()
+        self.free: queue.SimpleQueue[int | None] = queue.SimpleQueue()
         self.lanes = [queue.SimpleQueue[tuple[int, Tensor] | None]() for _ in range(lanes)]
-        for number in reversed(range(max(FEWEST_PAGES * lanes, int(limit // PAGE_BYTES)))):
+        for number in range(max(FEWEST_PAGES * lanes, int(limit // PAGE_BYTES))):
             self.free.put(number)
 
     def send(self, loads: Sequence[Iterable[Tensor]]) -> None:
         """A load for each lane. Waits whenever all pages are full. Once it returns, the tensors may change."""
+        copies: list[_Copy] = []
         try:
             for turn in itertools.zip_longest(*map(_by_page, loads)):
-                for lane, parts in zip(self.lanes, turn):
+                for lane, parts in enumerate(turn):
                     if parts is None:
                         continue
+                    # No sooner: busy readers would slow this thread, for which training waits.
+                    if self.free.empty():
+                        self._hand_over(copies)
                     if (number := self.free.get()) is None or self.closed:
                         return
-                    lane.put((number, _copy(parts, self.buffer.page(number))))
+                    sizes = [len(part) for part in parts]
+                    page = self.buffer.page(number)[: sum(sizes)]
+                    for room, part in zip(page.split(sizes), parts):
+                        room.copy_(part, non_blocking=True)
+                    copies.append(_Copy(lane, number, page, {part.device for part in parts if part.is_cuda}))
         finally:
-            self._end_lanes()
+            try:
+                self._hand_over(copies)
+            finally:
+                self._end_lanes()
+
+    def _hand_over(self, copies: list[_Copy]) -> None:
+        for gpu in {gpu for copy in copies for gpu in copy.gpus}:
+            torch.cuda.current_stream(gpu).synchronize()
+        for copy in copies:
+            self.lanes[copy.lane].put((copy.number, copy.page))
+        copies.clear()
 
     def receive(self, lane: int) -> Iterator[Tensor]:
         """Bytes on the host, each piece valid until the next."""
@@ -90,16 +117,6 @@ class Pipe:
     def _end_lanes(self) -> None:
         for lane in self.lanes:
             lane.put(None)
-
-
-def _copy(parts: list[Tensor], page: Tensor) -> Tensor:
-    """Returns as much of the page as they fill."""
-    sizes = [len(part) for part in parts]
-    for room, part in zip(page[: sum(sizes)].split(sizes), parts):
-        room.copy_(part, non_blocking=True)
-    for gpu in {part.device for part in parts if part.is_cuda}:
-        torch.cuda.current_stream(gpu).synchronize()
-    return page[: sum(sizes)]
 
 
 def _by_page(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:

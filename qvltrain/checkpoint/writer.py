@@ -33,7 +33,8 @@ SECONDS_FOR_OTHERS_AFTER_FAILURE = 10.0
 COMFORT = "Earlier checkpoints are untouched"
 # One thread can neither fill a fast disk nor sum as fast, and threads that share a file wait for each other.
 # So where there are fewer ranks than this, each writes several files, if it has so many bytes for each.
-FILES_AT_ONCE, FILE_BYTES = 8, 2**30
+# A file keeps two cores busy, and the training loop needs some too.
+FILES_AT_ONCE, FILE_BYTES = 4, 2**30
 
 
 class CheckpointWrite:
