@@ -1,7 +1,7 @@
 """Readies a GPU on threads while the process imports Lightning: CUDA's context, cuBLAS and the Triton kernels.
 
 A first step would compile its kernels one after another. Here each kind of sublayer runs once, on zeros and on a thread
-of its own, and so does each of our attention kernels, which take longest. Nothing remains but the compiled code.
+of its own, as do the loss, the update and each of our attention kernels. Nothing remains but the compiled code.
 """
 
 import contextlib
@@ -27,7 +27,10 @@ from qvltrain.runtime.devices import local_devices
 from qvltrain.runtime.memory import prefer_expandable_segments
 from qvltrain.runtime.precision import resolve_precision, working_dtype
 from qvltrain_kernels import pointwise
+from qvltrain_kernels.accumulate import accumulate_
+from qvltrain_kernels.adamw import AdamWStep, adamw_
 from qvltrain_kernels.attention import Segments
+from qvltrain_kernels.cross_entropy import weighted_loss
 from qvltrain_kernels.dispatch import triton_runs_on
 
 Trial = Callable[[], None]
@@ -78,7 +81,9 @@ def trials_for(config: Config, device: torch.device, dtype: torch.dtype) -> list
         assert model.visual is not None
         head_dim = vision.hidden // vision.heads
         towers.append(_Tower(model.visual, vision.hidden, vision.heads, vision.heads, head_dim, head_dim // 2, False))
-    trials: list[Trial] = []
+    trials: list[Trial] = [functools.partial(trial, device, dtype) for trial in (_sum_gradients, _update)]
+    if config.needs.head == "logits":
+        trials.append(functools.partial(_take_loss, text.vocabulary, device, dtype))
     for tower in towers:
         parts = {type(part): part for block in blocks_of(tower.module) for part in block.parts()}
         trials += [functools.partial(tower.run, part, ops, device, dtype) for part in parts.values()]
@@ -95,6 +100,24 @@ def _start(device: torch.device) -> None:
     torch.zeros(1, device=device)
     driver.active.get_current_device()
     cache.triton_key()
+
+
+def _take_loss(vocabulary: int, device: torch.device, dtype: torch.dtype) -> None:
+    hidden, head = (torch.zeros(rows, 16, device=device, dtype=dtype) for rows in (16, vocabulary))
+    labels, weights = (torch.zeros(16, device=device, dtype=kind) for kind in (torch.int64, torch.float32))
+    weighted_loss(hidden.requires_grad_(), head, labels, weights)
+
+
+def _sum_gradients(device: torch.device, dtype: torch.dtype) -> None:
+    total = torch.zeros(ALIGNMENT, device=device)
+    accumulate_(total, total.to(dtype))
+    accumulate_(total, total.clone(), scale=total.sum())
+
+
+def _update(device: torch.device, dtype: torch.dtype) -> None:
+    master, grad, *moments = torch.zeros(4, ALIGNMENT, device=device)
+    step = AdamWStep(1, 0.0, 0.9, 0.9, 1.0, 0.0, 1.0, clear=False)
+    adamw_(master, master.to(dtype), grad, moments[0], moments[1], step)
 
 
 @dataclasses.dataclass(frozen=True)
