@@ -116,9 +116,9 @@ def _convolve_backward(
 
 
 def convolve(x: Tensor, filters: Tensor, chunks: Tensor, key_heads: int) -> Tensor:
-    """From and to [tokens, channels]: all queries, all keys, all values. `chunks` are `Segments.blocks`."""
-    output, heads, (most, warps, stages) = x.new_empty(x.shape), x.shape[1] // WIDTH.value, FORWARD
-    tile = math.gcd(most, key_heads)
+    """From [tokens, channels] to the same in fp16: queries, keys, then values. `chunks` are `Segments.blocks`."""
+    heads, (most, warps, stages) = x.shape[1] // WIDTH.value, FORWARD
+    output, tile = x.new_empty(x.shape, dtype=torch.float16), math.gcd(most, key_heads)
     _convolve[(len(chunks) * heads // tile,)](
         x, filters, output, chunks, x.stride(0), key_heads, heads, tile, stages, num_warps=warps
     )

@@ -9,6 +9,9 @@ In a chunk that starts from the state S, with G the running sum of the log decay
 `_solve` makes the first line for all chunks at once, and `_scan` the rest along each row. The scans hold S transposed,
 so that whatever depends on it is a matmul's left factor, which Hopper reads from registers.
 
+The matmuls take fp16 whatever the inputs are. A result passes a dozen roundings, which in bf16 add up to half a percent.
+Activations fit fp16's range. Gradients may have any size, so they are measured in units of the largest.
+
 In a pipelined loop, use each matmul's result at once. If it only accumulates, and its operand is also read as numbers,
 Triton 3.6 gives the operand a single buffer, and on Hopper refills it without waiting for the matmul.
 """
@@ -27,6 +30,8 @@ from qvltrain_kernels.dispatch import is_hopper
 
 # Each row takes one spare state. Where that makes the states over so many times as large, backward computes them again.
 MOST_KEPT_PADDING = 1.25
+# Zeros need a unit too.
+LEAST_UNIT = tl.constexpr(1e-18)
 
 
 class _Tiling(NamedTuple):
@@ -130,7 +135,6 @@ def _scan(
     head, channel = row_head % HEADS, tl.program_id(0) % (WIDTH // PART) * PART + tl.arange(0, PART)[:, None]
     start, length, first_slot = _block(rows, row_head // HEADS, head, HEADS)
     tile, key_channel = i[None, :] * (HEADS * WIDTH) + channel, tl.arange(0, WIDTH)[None, :]
-    dtype: tl.constexpr = qkv.dtype.element_ty
     state = tl.zeros([PART, WIDTH], tl.float32)
     for chunk in tl.range(tl.cdiv(length, CHUNK), num_stages=STAGES):
         token, slot, live = start + chunk * CHUNK, first_slot + chunk * HEADS, i + chunk * CHUNK < length
@@ -138,31 +142,45 @@ def _scan(
         values = qkv + token * STRIDE + (2 * KEY_HEADS + head) * WIDTH + (i[None, :] * STRIDE + channel)
         value = tl.load(values, live[None, :], other=0.0)
         solved, scores, from_start, to_end, overall = _load_solution(matrices, decays, slot)
-        rounded, place = state.to(dtype), (token * HEADS + head) * WIDTH
+        rounded, place = state.to(tl.float16), (token * HEADS + head) * WIDTH
         error = value.to(tl.float32) - tl.dot(rounded, tl.trans(key)) * from_start[None, :]
-        update = tl.dot(error.to(dtype), tl.trans(solved))
+        update = tl.dot(error.to(tl.float16), tl.trans(solved))
         if states is not None:
             tl.store(states + slot * (WIDTH * WIDTH) + (channel * WIDTH + key_channel), rounded)
             tl.store(values, update, live[None, :])
         if outputs is not None:
             output = tl.dot(rounded, tl.trans(query)) * from_start[None, :]
-            tl.store(outputs + place + tile, tl.dot(update.to(dtype), tl.trans(scores), output), live[None, :])
-        state = tl.dot((update * to_end[None, :]).to(dtype), key, state * overall)
+            tl.store(outputs + place + tile, tl.dot(update.to(tl.float16), tl.trans(scores), output), live[None, :])
+        state = tl.dot((update * to_end[None, :]).to(tl.float16), key, state * overall)
     if last_states is not None:
         tl.store(last_states + row_head.to(tl.int64) * (WIDTH * WIDTH) + (key_channel * WIDTH + channel), state)
 
 
 @triton.jit
+def _find_units(output_grads: tl.tensor, rows: tl.tensor, units: tl.tensor, HEADS: tl.constexpr) -> None:
+    """The largest of each row and head, in the place of each of its chunks."""
+    head, i = tl.program_id(0) % HEADS, tl.arange(0, 4 * CHUNK)[:, None]
+    start, length, first_slot = _block(rows, tl.program_id(0) // HEADS, head, HEADS)
+    tile, largest = i * (HEADS * WIDTH) + tl.arange(0, WIDTH)[None, :], LEAST_UNIT
+    for first in range(0, length, 4 * CHUNK):
+        grad = tl.load(output_grads + ((start + first) * HEADS + head) * WIDTH + tile, i < length - first, other=0.0)
+        largest = tl.maximum(largest, tl.max(tl.abs(grad)))
+    for chunk in range(tl.cdiv(length, CHUNK)):
+        tl.store(units + first_slot + chunk * HEADS, largest)
+
+
+@triton.jit
 def _scan_backward(
     output_grads: tl.tensor, qkv: tl.tensor, matrices: tl.tensor, decays: tl.tensor, rows: tl.tensor,
-    grads: tl.tensor, state_grads: tl.tensor,
+    units: tl.tensor, grads: tl.tensor, state_grads: tl.tensor,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, PART: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """The gradients of the values, and of the state after each chunk."""
     row_head, i = tl.program_id(0) // (WIDTH // PART), tl.arange(0, CHUNK)
     head, channel = row_head % HEADS, tl.program_id(0) % (WIDTH // PART) * PART + tl.arange(0, PART)[:, None]
     start, length, first_slot = _block(rows, row_head // HEADS, head, HEADS)
-    dtype: tl.constexpr = qkv.dtype.element_ty
+    # With a scalar here, Triton would take the scaled gradient through shared memory twice.
+    unit = tl.load(units + first_slot + 0 * channel, length > 0, other=1.0)
     state_grad, count = tl.zeros([PART, WIDTH], tl.float32), tl.cdiv(length, CHUNK)
     for turn in tl.range(count, num_stages=STAGES):
         chunk = count - 1 - turn
@@ -171,26 +189,25 @@ def _scan_backward(
         own = output_grads + (token * HEADS + head) * WIDTH
         grad = tl.load(own + (i[None, :] * (HEADS * WIDTH) + channel), live[None, :], other=0.0)
         solved, scores, from_start, to_end, overall = _load_solution(matrices, decays, slot)
-        rounded = state_grad.to(dtype)
+        grad, rounded = (grad * (1 / unit)).to(tl.float16), state_grad.to(tl.float16)
         update_grad = tl.dot(grad, scores, tl.dot(rounded, tl.trans(key)) * to_end[None, :])
-        value_grad = tl.dot(update_grad.to(dtype), solved)
+        value_grad = tl.dot(update_grad.to(tl.float16), solved)
         tl.store(state_grads + slot * (WIDTH * WIDTH) + (channel * WIDTH + tl.arange(0, WIDTH)[None, :]), rounded)
         own = grads + ((3 * token + 2) * HEADS + head) * WIDTH
-        tl.store(own + (i[None, :] * (3 * HEADS * WIDTH) + channel), value_grad, live[None, :])
-        state_grad = tl.dot((grad * from_start[None, :]).to(dtype), query, state_grad * overall)
-        state_grad = tl.dot((value_grad * -from_start[None, :]).to(dtype), key, state_grad)
+        tl.store(own + (i[None, :] * (3 * HEADS * WIDTH) + channel), value_grad * unit, live[None, :])
+        state_grad = tl.dot(grad * from_start[None, :].to(tl.float16), query, state_grad * overall)
+        state_grad = tl.dot((value_grad * -from_start[None, :]).to(tl.float16), key, state_grad)
 
 
 @triton.jit
 def _chunk_backward(
-    output_grads: tl.tensor, qkv: tl.tensor, states: tl.tensor, state_grads: tl.tensor,
+    output_grads: tl.tensor, qkv: tl.tensor, states: tl.tensor, state_grads: tl.tensor, units: tl.tensor,
     decays: tl.tensor, b: tl.tensor, a: tl.tensor, log_rates: tl.tensor, biases: tl.tensor, chunks: tl.tensor,
     grads: tl.tensor, gate_grads: tl.tensor, weight_terms: tl.tensor, gate_stride: int, grad_stride: int,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, PART: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """The gradients of queries, keys and gates, for some key channels at a time."""
     STRIDE: tl.constexpr = (2 * KEY_HEADS + HEADS) * WIDTH
-    dtype: tl.constexpr = qkv.dtype.element_ty
     head, i = tl.program_id(0) % HEADS, tl.arange(0, CHUNK)
     token, left, slot = _block(chunks, tl.program_id(0) // HEADS, head, HEADS)
     row, column, live, channel = i[:, None], i[None, :], i < left, tl.arange(0, WIDTH)
@@ -202,18 +219,24 @@ def _chunk_backward(
     value_grad = tl.load(
         grads + (row * (3 * HEADS * WIDTH) + 2 * HEADS * WIDTH + channel[None, :]), live[:, None], other=0.0
     )
-    from_start, to_end = tl.load(decays + i)[:, None], tl.load(decays + CHUNK + i)[:, None]
+    unit = tl.load(units + slot, left > 0, other=1.0)
+    grad, value_grad = (grad * (1 / unit)).to(tl.float16), (value_grad * (1 / unit)).to(tl.float16)
     running = tl.load(decays + 2 * CHUNK + i)
     decay = _decay_between(running)
     # Of Q Kᵀ and of K Kᵀ.
-    scores_grad = (tl.dot(grad, tl.trans(update)) * decay).to(dtype)
-    products = tl.dot(value_grad, tl.trans(update))
-    system_grad = tl.where(row > column, -products * decay, 0.0).to(dtype)
+    scores_grad, products = tl.dot(grad, tl.trans(update)) * decay, tl.dot(value_grad, tl.trans(update))
+    system_grad = tl.where(row > column, -products * decay, 0.0)
     # A token's update and its value's gradient are both proportional to its beta.
-    scaled_beta_grad = tl.sum(tl.where(row == column, products, 0.0), 1)
+    scaled_beta_grad = tl.sum(tl.where(row == column, products, 0.0), 1) * unit
+    # These two grow with the values, so from here on the unit includes their size.
+    shrink = 1 / tl.maximum(tl.max(tl.maximum(tl.abs(scores_grad), tl.abs(system_grad))), LEAST_UNIT)
+    scores_grad, system_grad = (scores_grad * shrink).to(tl.float16), (system_grad * shrink).to(tl.float16)
+    from_start, to_end = tl.load(decays + i)[:, None] * shrink, tl.load(decays + CHUNK + i)[:, None] * shrink
+    overall, unit = tl.load(decays + CHUNK - 1) * shrink, unit / shrink
     # Transposing both would take so much shared memory that a multiprocessor held only one program.
     decay = tl.exp(tl.where(row <= column, running[None, :] - running[:, None], -float("inf")))
-    scores_grad_t, system_grad_t = (tl.dot(update, tl.trans(grad)) * decay).to(dtype), tl.trans(system_grad)
+    scores_grad_t = (tl.dot(update, tl.trans(grad)) * decay * shrink).to(tl.float16)
+    system_grad_t = tl.trans(system_grad)
 
     qkv, part = qkv + token * STRIDE + head // (HEADS // KEY_HEADS) * WIDTH, tl.arange(0, PART)[None, :]
     states, state_grads = states + slot * (WIDTH * WIDTH), state_grads + slot * (WIDTH * WIDTH)
@@ -226,21 +249,20 @@ def _chunk_backward(
         state_grad = tl.load(state_grads + first + (channel[:, None] * WIDTH + part))
         overall_grads += tl.sum(state.to(tl.float32) * state_grad.to(tl.float32), 1)
         query_grad = tl.dot(scores_grad, key, tl.dot(grad, state) * from_start)
-        tl.store(grads + first + (row * (3 * HEADS * WIDTH) + part), query_grad, live[:, None])
+        tl.store(grads + first + (row * (3 * HEADS * WIDTH) + part), query_grad * unit, live[:, None])
         # A key reads the state and earlier keys' updates, is read by later tokens, and is written to the next state.
         reads = tl.dot(system_grad, key, tl.dot(value_grad, state) * -from_start)
         is_read = tl.dot(system_grad_t, key, tl.dot(scores_grad_t, query))
         writes = tl.dot(update, state_grad) * to_end
         key_grads = grads + first + (row * (3 * HEADS * WIDTH) + HEADS * WIDTH + part)
-        tl.store(key_grads, reads + is_read + writes, live[:, None])
+        tl.store(key_grads, (reads + is_read + writes) * unit, live[:, None])
         # Before they are rounded, as the terms of a pair of tokens must cancel in the sum below.
         running_grad += tl.sum(query_grad * query + (reads - is_read) * key, 1)
         to_end_grad += tl.sum(writes * key, 1)
 
     # A token's log decay is part of G from that token on, and of the decay to the end for those before it.
     earlier = to_end_grad - running_grad
-    decay_grad = tl.sum(running_grad) + (tl.cumsum(earlier, 0) - earlier)
-    decay_grad += tl.sum(overall_grads) * tl.load(decays + CHUNK - 1)
+    decay_grad = (tl.sum(running_grad) + (tl.cumsum(earlier, 0) - earlier) + tl.sum(overall_grads) * overall) * unit
     gate = (token + i) * gate_stride + head
     beta, log_decay, slope = load_gates(b + gate, a + gate, log_rates + head, biases + head, live)
     gate_grads += (token + i) * grad_stride + head
@@ -274,13 +296,9 @@ def _forward(
     output: Tensor | None, for_backward: bool, last_states: Tensor | None = None,
 ) -> _Chunked:  # fmt: skip
     (channels, b, a), (filters, log_rates, biases), chunk, width = inputs, weights, CHUNK.value, WIDTH.value
-    (chunks, rows), (key_heads, heads), empty = (
-        _tables(segments, b.device),
-        head_counts(channels, b),
-        channels.new_empty,
-    )
-    slots = len(b) // chunk + len(rows)
+    (chunks, rows), (key_heads, heads) = _tables(segments, b.device), head_counts(channels, b)
     qkv = convolve(channels, filters, chunks, key_heads)
+    slots, empty = len(b) // chunk + len(rows), qkv.new_empty
     matrices, decays = empty(slots, heads, 2, chunk, chunk), empty(slots, heads, 3, chunk, dtype=torch.float32)
     _solve[(len(chunks) * heads,)](
         qkv, b, a, log_rates, biases, chunks, matrices, decays, b.stride(0), key_heads, heads
@@ -308,18 +326,20 @@ class _DeltaRule(torch.autograd.Function):
         (channels, b, a, *kept), (filters, log_rates, biases) = ctx.saved_tensors, ctx.weights
         qkv, matrices, decays, states = kept or _forward((channels, b, a), ctx.weights, ctx.segments, None, True)
         (chunks, rows), (key_heads, heads) = _tables(ctx.segments, b.device), head_counts(channels, b)
-        grads, state_grads = qkv.new_empty(len(b), 3, heads, WIDTH.value), torch.empty_like(states)
-        grad, (part, stages) = grad.contiguous(), _tiling(b.device).scan_backward
+        grads, state_grads = grad.new_empty(len(b), 3, heads, WIDTH.value), torch.empty_like(states)
+        grad, units = grad.contiguous(), decays.new_empty(decays.shape[:2])
+        _find_units[(len(rows) * heads,)](grad, rows, units, heads, num_warps=8)
+        part, stages = _tiling(b.device).scan_backward
         _scan_backward[(len(rows) * heads * WIDTH.value // part,)](
-            grad, qkv, matrices, decays, rows, grads, state_grads, key_heads, heads, part, stages
+            grad, qkv, matrices, decays, rows, units, grads, state_grads, key_heads, heads, part, stages
         )
         # Side by side, for `linear.py` to take as one, and with each token's at a multiple of 128 bytes.
         widths = [qkv.shape[1], heads, heads, -2 * heads % 64]
-        joined = qkv.new_empty(len(b), sum(widths))
+        joined = grad.new_empty(len(b), sum(widths))
         channels_grad, b_grad, a_grad, _ = joined.split(widths, dim=1)
         terms = decays.new_empty(2, len(chunks), heads)
         _chunk_backward[(len(chunks) * heads,)](
-            grad, qkv, states, state_grads, decays, b, a, log_rates, biases, chunks, grads, b_grad, terms,
+            grad, qkv, states, state_grads, units, decays, b, a, log_rates, biases, chunks, grads, b_grad, terms,
             b.stride(0), joined.stride(0), key_heads, heads, *_tiling(b.device).chunk_backward,
         )  # fmt: skip
         del state_grads
