@@ -9,8 +9,8 @@ In a chunk that starts from the state S, with G the running sum of the log decay
 `_solve` makes the first line for all chunks at once, and `_scan` the rest along each row. The scans hold S transposed,
 so that whatever depends on it is a matmul's left factor, which Hopper reads from registers.
 
-The matmuls take fp16 whatever the inputs are. A result passes a dozen roundings, which in bf16 add up to half a percent.
-Activations fit fp16's range. Gradients may have any size, so they are measured in units of the largest.
+The matmuls always take fp16, as a result passes a dozen roundings, which in bf16 add up to half a percent. Activations
+fit fp16's range. Gradients may have any size, so they are measured in units of about the largest.
 
 In a pipelined loop, use each matmul's result at once. If it only accumulates, and its operand is also read as numbers,
 Triton 3.6 gives the operand a single buffer, and on Hopper refills it without waiting for the matmul.
@@ -157,16 +157,23 @@ def _scan(
 
 
 @triton.jit
+def _unit_of(values: tl.tensor) -> tl.tensor:
+    """The largest one's exponent alone, as scaling by a power of two rounds nothing."""
+    largest = tl.maximum(tl.max(tl.abs(values)).to(tl.float32), LEAST_UNIT)
+    return (largest.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def _find_units(output_grads: tl.tensor, rows: tl.tensor, units: tl.tensor, HEADS: tl.constexpr) -> None:
-    """The largest of each row and head, in the place of each of its chunks."""
+    """One for each row and head, stored for each of its chunks."""
     head, i = tl.program_id(0) % HEADS, tl.arange(0, 4 * CHUNK)[:, None]
     start, length, first_slot = _block(rows, tl.program_id(0) // HEADS, head, HEADS)
-    tile, largest = i * (HEADS * WIDTH) + tl.arange(0, WIDTH)[None, :], LEAST_UNIT
+    tile, unit = i * (HEADS * WIDTH) + tl.arange(0, WIDTH)[None, :], 0.0
     for first in range(0, length, 4 * CHUNK):
         grad = tl.load(output_grads + ((start + first) * HEADS + head) * WIDTH + tile, i < length - first, other=0.0)
-        largest = tl.maximum(largest, tl.max(tl.abs(grad)))
+        unit = tl.maximum(unit, _unit_of(grad))
     for chunk in range(tl.cdiv(length, CHUNK)):
-        tl.store(units + first_slot + chunk * HEADS, largest)
+        tl.store(units + first_slot + chunk * HEADS, unit)
 
 
 @triton.jit
@@ -180,22 +187,22 @@ def _scan_backward(
     head, channel = row_head % HEADS, tl.program_id(0) % (WIDTH // PART) * PART + tl.arange(0, PART)[:, None]
     start, length, first_slot = _block(rows, row_head // HEADS, head, HEADS)
     # With a scalar here, Triton would take the scaled gradient through shared memory twice.
-    unit = tl.load(units + first_slot + 0 * channel, length > 0, other=1.0)
+    unit = tl.load(units + first_slot + 0 * channel)
     state_grad, count = tl.zeros([PART, WIDTH], tl.float32), tl.cdiv(length, CHUNK)
     for turn in tl.range(count, num_stages=STAGES):
         chunk = count - 1 - turn
         token, slot, live = start + chunk * CHUNK, first_slot + chunk * HEADS, i + chunk * CHUNK < length
         query, key = _load_query_and_key(qkv, token, live, head, KEY_HEADS, HEADS)
         own = output_grads + (token * HEADS + head) * WIDTH
-        grad = tl.load(own + (i[None, :] * (HEADS * WIDTH) + channel), live[None, :], other=0.0)
+        grad = tl.load(own + (i[None, :] * (HEADS * WIDTH) + channel), live[None, :], other=0.0) * (1 / unit)
         solved, scores, from_start, to_end, overall = _load_solution(matrices, decays, slot)
-        grad, rounded = (grad * (1 / unit)).to(tl.float16), state_grad.to(tl.float16)
-        update_grad = tl.dot(grad, scores, tl.dot(rounded, tl.trans(key)) * to_end[None, :])
+        rounded = state_grad.to(tl.float16)
+        update_grad = tl.dot(grad.to(tl.float16), scores, tl.dot(rounded, tl.trans(key)) * to_end[None, :])
         value_grad = tl.dot(update_grad.to(tl.float16), solved)
         tl.store(state_grads + slot * (WIDTH * WIDTH) + (channel * WIDTH + tl.arange(0, WIDTH)[None, :]), rounded)
         own = grads + ((3 * token + 2) * HEADS + head) * WIDTH
         tl.store(own + (i[None, :] * (3 * HEADS * WIDTH) + channel), value_grad * unit, live[None, :])
-        state_grad = tl.dot(grad * from_start[None, :].to(tl.float16), query, state_grad * overall)
+        state_grad = tl.dot((grad * from_start[None, :]).to(tl.float16), query, state_grad * overall)
         state_grad = tl.dot((value_grad * -from_start[None, :]).to(tl.float16), key, state_grad)
 
 
@@ -219,7 +226,7 @@ def _chunk_backward(
     value_grad = tl.load(
         grads + (row * (3 * HEADS * WIDTH) + 2 * HEADS * WIDTH + channel[None, :]), live[:, None], other=0.0
     )
-    unit = tl.load(units + slot, left > 0, other=1.0)
+    unit = tl.load(units + slot)
     grad, value_grad = (grad * (1 / unit)).to(tl.float16), (value_grad * (1 / unit)).to(tl.float16)
     running = tl.load(decays + 2 * CHUNK + i)
     decay = _decay_between(running)
@@ -229,7 +236,7 @@ def _chunk_backward(
     # A token's update and its value's gradient are both proportional to its beta.
     scaled_beta_grad = tl.sum(tl.where(row == column, products, 0.0), 1) * unit
     # These two grow with the values, so from here on the unit includes their size.
-    shrink = 1 / tl.maximum(tl.max(tl.maximum(tl.abs(scores_grad), tl.abs(system_grad))), LEAST_UNIT)
+    shrink = 1 / _unit_of(tl.maximum(tl.abs(scores_grad), tl.abs(system_grad)))
     scores_grad, system_grad = (scores_grad * shrink).to(tl.float16), (system_grad * shrink).to(tl.float16)
     from_start, to_end = tl.load(decays + i)[:, None] * shrink, tl.load(decays + CHUNK + i)[:, None] * shrink
     overall, unit = tl.load(decays + CHUNK - 1) * shrink, unit / shrink

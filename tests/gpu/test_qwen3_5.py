@@ -37,6 +37,28 @@ def test_delta_rule_at_the_extremes_of_decay(log_rates):
     assert_same_function(rule, rule, [*inputs, *weights])
 
 
+@pytest.mark.parametrize(("values", "gradients"), [(2**-10, 2**-40), (2**10, 2**40)], ids=["small", "large"])
+def test_delta_rule_with_gradients_beyond_the_range_of_fp16(values, gradients):
+    inputs, weights = draw(1000, 16, 16)
+    weights.filters.detach()[-16 * 128 :] *= values
+
+    def rule(*x):
+        return gradients * delta_rule(Projected(*x[:3]), DeltaWeights(*x[3:]), WIDTHS, Segments([700, 300]))
+
+    assert_same_function(rule, rule, [*inputs, *weights])
+
+
+def test_each_row_and_head_scales_its_own_gradient():
+    """A row without a loss has zeros, and so has the first run of a CUDA graph."""
+    inputs, weights = draw(900, 16, 16)
+    sizes = torch.tensor([1, 0, 2**-30], device="cuda").repeat_interleave(300)[:, None] / 4 ** torch.arange(16).cuda()
+    output = delta_rule(inputs, weights, WIDTHS, Segments([300] * 3))
+    grad = torch.randn_like(output) * 2**20
+    plain = torch.autograd.grad(output, inputs.a, grad, retain_graph=True)[0]
+    scaled = torch.autograd.grad(output, inputs.a, (grad * sizes[..., None]).to(grad.dtype))[0]
+    assert scaled.equal((plain * sizes).to(grad.dtype))
+
+
 def test_a_repeated_token_does_not_upset_the_inverse():
     inputs, weights = draw(200, 2, 4, (-9, -7))
     with torch.no_grad():
