@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from qvltrain_kernels import delta_rule_plain
+from qvltrain_kernels.swiglu_triton import sigmoid_of
 
 CHUNK, WIDTH, TAPS = tl.constexpr(64), tl.constexpr(128), tl.constexpr(4)
 EPS, QUERY_SCALE = tl.constexpr(delta_rule_plain.UNIT_LENGTH_EPS), tl.constexpr(WIDTH.value**-0.5)
@@ -67,7 +68,7 @@ def _convolve(
     for step in tl.range(tl.minimum(left, CHUNK), num_stages=STAGES):
         x3 = tl.load(xs + step * stride + channel).to(tl.float32)
         y = w0 * x0 + w1 * x1 + w2 * x2 + w3 * x3
-        y *= tl.sigmoid(y)
+        y *= sigmoid_of(y)
         if head < 2 * KEY_HEADS:
             y *= length * tl.rsqrt(tl.sum(y * y, 1, keep_dims=True) + EPS)
         tl.store(outputs + step * (HEADS * WIDTH) + channel, y)
@@ -99,7 +100,7 @@ def _convolve_backward(
         for member in tl.static_range(1, GROUP):
             grad += tl.load(first + member * WIDTH, normed & (step < left), other=0.0).to(tl.float32)
         mixed = w0 * x0 + w1 * x1 + w2 * x2 + w3 * x3
-        sigmoid = tl.sigmoid(mixed)
+        sigmoid = sigmoid_of(mixed)
         y = mixed * sigmoid
         if normed:
             scale = tl.rsqrt(tl.sum(y * y, 1, keep_dims=True) + EPS)

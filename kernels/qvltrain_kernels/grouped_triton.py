@@ -14,9 +14,9 @@ from torch import Tensor
 from qvltrain_kernels.dispatch import multiprocessors, power_of_two
 from qvltrain_kernels.groups import TILE_ROWS, Groups, Rows
 from qvltrain_kernels.nf4 import Weight, stretches
+from qvltrain_kernels.swiglu_triton import swiglu_gradients, swiglu_of
 from qvltrain_kernels.tiles_triton import pieces_of, ragged, read, takes_hopper_tiles, tiled, write
 
-LOG2_E = tl.constexpr(1.4426950408889634)
 # Up to this width a result is an adapter's, and a kernel's time goes into reading the rows.
 NARROW = 64
 
@@ -78,11 +78,6 @@ def _matrix_tile(
 
 
 @triton.jit
-def _sigmoid(x: tl.tensor) -> tl.tensor:
-    return tl.fdiv(1.0, 1 + tl.exp2(x * -LOG2_E))
-
-
-@triton.jit
 def _swiglu_backward(
     grad: tl.tensor, scale: tl.tensor, tensors: tl.tuple, first: int, end: int, column: int, WIDTH: tl.constexpr
 ) -> tl.tensor:
@@ -90,13 +85,13 @@ def _swiglu_backward(
     gates, ups, grad_gates, grad_ups, activations = tensors
     gate = read(gates, first, end, column, WIDTH, 2 * WIDTH, grad.shape[0], grad.shape[1]).to(tl.float32)
     up = read(ups, first, end, column, WIDTH, 2 * WIDTH, grad.shape[0], grad.shape[1]).to(tl.float32)
-    sigmoid = _sigmoid(gate)
-    silu, scaled = gate * sigmoid, grad * scale
-    write(grad_gates, first, end, column, scaled * up * (sigmoid + silu * (1 - sigmoid)), WIDTH, 2 * WIDTH)
-    write(grad_ups, first, end, column, scaled * silu, WIDTH, 2 * WIDTH)
+    activated = swiglu_of(gate, up)
+    of_gate, of_up = swiglu_gradients(grad * scale, gate, up)
+    write(grad_gates, first, end, column, of_gate, WIDTH, 2 * WIDTH)
+    write(grad_ups, first, end, column, of_up, WIDTH, 2 * WIDTH)
     if activations is not None:
-        write(activations, first, end, column, silu * up * scale, WIDTH, WIDTH)
-    return tl.sum(grad * (silu * up), 1)
+        write(activations, first, end, column, activated * scale, WIDTH, WIDTH)
+    return tl.sum(grad * activated, 1)
 
 
 @triton.jit(do_not_specialize=["first_expert", "end_expert"])
@@ -159,7 +154,7 @@ def _grouped_matmul(
                 if gates is not None:
                     write(gates, first, end, place, piece, OUTPUTS, 2 * OUTPUTS)
                     write(ups, first, end, place, up, OUTPUTS, 2 * OUTPUTS)
-                write(output, first, end, place, piece * _sigmoid(piece) * up * scale, OUTPUTS, OUTPUTS)
+                write(output, first, end, place, swiglu_of(piece, up) * scale, OUTPUTS, OUTPUTS)
             elif grad_scales is not None:
                 tensors = gates, ups, grad_gates, grad_ups, output
                 share += _swiglu_backward(piece, scale, tensors, first, end, place, OUTPUTS)

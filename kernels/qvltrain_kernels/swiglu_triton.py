@@ -7,17 +7,25 @@ import triton.language as tl
 from torch import Tensor
 
 BLOCK = 1024
+LOG2_E = tl.constexpr(math.log2(math.e))
+
+
+@triton.jit
+def sigmoid_of(x: tl.tensor) -> tl.tensor:
+    """As `tl.sigmoid`, in four instructions fewer."""
+    return 1 / (1 + tl.exp2(x * -LOG2_E))
 
 
 @triton.jit
 def swiglu_of(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
-    return gate * tl.sigmoid(gate) * up
+    return gate * sigmoid_of(gate) * up
 
 
 @triton.jit
 def swiglu_gradients(grad: tl.tensor, gate: tl.tensor, up: tl.tensor) -> tl.tuple:
-    sigmoid = tl.sigmoid(gate)
-    return grad * up * sigmoid * (1 + gate * (1 - sigmoid)), grad * gate * sigmoid
+    sigmoid = sigmoid_of(gate)
+    silu = gate * sigmoid
+    return grad * up * (sigmoid + silu * (1 - sigmoid)), grad * silu
 
 
 @triton.jit
