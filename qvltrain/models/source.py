@@ -60,7 +60,7 @@ def fill(rooms: Iterable[Room], read: ReadWeight) -> None:
 
     def fill_piece(piece: Room) -> None:
         values = read(piece.name, piece.start, piece.start + len(piece.tensor))
-        if piece.tensor.is_cuda:
+        if piece.tensor.is_cuda and values.is_cpu:
             values = values.pin_memory().to(piece.tensor.device)
         piece.tensor.copy_(values)
 
