@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import torch
+
 from qvltrain.config import Config
 from qvltrain.config.schema import OptimConfig
 from qvltrain.config.tasks import Teacher
@@ -26,6 +28,8 @@ FAST_PASS_TOKENS = 8192
 UNEVEN_TOKENS = 16384
 # An offloaded update has a chunk of this many weights' state in flight on each stream.
 OFFLOAD_CHUNK, OFFLOAD_STREAMS = 2**23, 3
+# Before torch 2.12, FSDP2 gathers each byte of a quantised weight as a number of the working dtype.
+FSDP_WIDENS_BYTES = torch.__version__ < "2.12"
 ROOT = ""
 
 
@@ -86,6 +90,8 @@ def state_memory(blueprint: Blueprint, optim: OptimConfig | None, element_size: 
     trained_sizes = _units(blueprint, blueprint.trained if optim else ())
     total, trained, share = sizes.total(), trained_sizes.total(), 1 / layout.shard_devices
     # From here on they are the sizes that a rank gathers.
+    if layout.strategy == "fsdp" and FSDP_WIDENS_BYTES:
+        sizes = _units(blueprint, blueprint.shapes, 1)
     sizes -= others_experts(blueprint, blueprint.shapes, layout)
     trained_sizes -= others_experts(blueprint, blueprint.trained if optim else (), layout)
     root, trained_root = sizes.pop(ROOT), trained_sizes.pop(ROOT, 0)

@@ -8,6 +8,9 @@ import torch
 import qvltrain
 from benchmarks.traffic import write_job
 from qvltrain.commands.plan.report import advisor_for
+from qvltrain.config.schema import LoraConfig, ModelConfig, OptimConfig
+from qvltrain.models.blueprint import Blueprint
+from qvltrain.parallel import sizing
 from qvltrain.parallel.engines.gradient_sums import GradientSums
 from qvltrain.parallel.mesh import Mesh
 from qvltrain.runtime import runtime
@@ -36,6 +39,18 @@ def test_auto_keeps_what_fits_and_pays(tmp_path, gib, passes, overrides, kept):
     result = advisor_for(config, 16, gib).forecast()
     assert result.fits
     assert (result.layout.keeps_weights, result.layout.keeps_gradients) == kept
+
+
+def test_kept_nf4_weights_count_twice_where_fsdp2_widens_their_bytes(tmp_path, monkeypatch):
+    blueprint = Blueprint(ModelConfig(str(describe(tmp_path, "8b")), lora=LoraConfig(rank=8), quantize="nf4"))
+    transients = []
+    for widens in (False, True):
+        monkeypatch.setattr(sizing, "FSDP_WIDENS_BYTES", widens)
+        layout = sizing.Layout("fsdp", 8, 8, keeps_weights=True)
+        transients.append(sizing.state_memory(blueprint, OptimConfig(), 2, layout).transient)
+    # All 36 blocks are kept, and two more are in flight.
+    packed = sum(weight.nbytes for weight in blueprint.quantized.values())
+    assert transients[1] - transients[0] == pytest.approx(packed * 38 / 36, rel=1e-3)
 
 
 @pytest.fixture
