@@ -9,7 +9,6 @@ the tokens, as only one that holds labels computes logits. Under expert parallel
 
 import argparse
 import contextlib
-import dataclasses
 import json
 from collections.abc import Iterator
 from types import SimpleNamespace
@@ -24,12 +23,12 @@ from qvltrain.commands.plan.report import GPUS_PER_NODE, advisor_for
 from qvltrain.models.layers.experts import Experts
 from qvltrain.parallel.experts import ExpertExchange
 from qvltrain.parallel.mesh import Mesh
-from qvltrain.parallel.sizing import Layout
+from qvltrain.runtime.forecast import Forecast
 from qvltrain.runtime.memory import card_bytes, peak_gib, prefer_expandable_segments
 from qvltrain.runtime.runtime import Placement, Runtime
 from qvltrain.training.tally import Tally
 
-STEPS = 2
+STEPS, DTYPE = 2, torch.bfloat16
 
 
 class SimulatedMesh(Mesh):
@@ -46,17 +45,19 @@ class EvenExchange(ExpertExchange):
 
 @contextlib.contextmanager
 def simulated_module(
-    config: qvltrain.Config, gpus: int, token_slice: int, device: torch.device, layout: Layout | None = None
+    config: qvltrain.Config, gpus: int, token_slice: int, device: torch.device, plan: Forecast | None = None
 ) -> Iterator[Any]:
-    """Rank 0 of `gpus`, with weights of zero, ready for `run_step`. `layout` replaces that for this device."""
+    """Rank 0 of `gpus`, with weights of zero, ready for `run_step`. `plan` replaces the choices for this device."""
     module, data = qvltrain.SFTModule(config), qvltrain.DataModule(config)
     per_node, sequence = min(gpus, GPUS_PER_NODE), config.parallel.sequence
     dist.init_process_group("fake", rank=0, world_size=gpus, store=FakeStore())
     try:
         mesh = SimulatedMesh(0, gpus, sequence, dist.new_group(list(range(sequence))))
         blueprint = module.blueprint
-        placement = Placement.choose(config, blueprint, mesh, device, torch.bfloat16, per_node, data.indexes[0], True)
-        placement = dataclasses.replace(placement, layout=layout or placement.layout)
+        if plan is None:
+            placement = Placement.choose(config, blueprint, mesh, device, DTYPE, per_node, data.indexes[0], True)
+        else:
+            placement = Placement(device, DTYPE, mesh, plan.layout, plan.micro_tokens, plan.largest_pass)
 
         def zeros(name: str, start: int, stop: int) -> torch.Tensor:
             return torch.zeros(1, device=device).expand(stop - start)

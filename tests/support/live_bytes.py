@@ -10,7 +10,7 @@ from triton.runtime import JITFunction
 from qvltrain.models.inputs import MicroBatch, PassSize, Pictures, Sharing, Targets
 from qvltrain.models.layers import host_stash
 from qvltrain.models.network import TargetHead
-from qvltrain_kernels import accumulate, cross_entropy, delta_rule, gates, pointwise, rope, swiglu
+from qvltrain_kernels import accumulate, adamw, cross_entropy, delta_rule, gates, pointwise, rope, swiglu
 from qvltrain_kernels.attention import Segments
 from qvltrain_kernels.branches import Branches
 
@@ -57,7 +57,7 @@ class FlashAttention(torch.autograd.Function):
 
 def pretend_gpu(monkeypatch):
     monkeypatch.setattr(JITFunction, "run", lambda *_, **__: None)
-    for module in (accumulate, cross_entropy, delta_rule, gates, rope, swiglu):
+    for module in (accumulate, adamw, cross_entropy, delta_rule, gates, rope, swiglu):
         monkeypatch.setattr(module, "triton_runs_on", lambda _: True)
     monkeypatch.setattr(cross_entropy, "CPU_CHUNK_BYTES", cross_entropy.GPU_CHUNK_BYTES)
     for module in ("cross_entropy", "linear"):
