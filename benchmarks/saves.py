@@ -1,9 +1,10 @@
 """How long a workload of benchmarks/speed waits for a checkpoint, and how long it takes to exit after its last step.
 
-    python -m benchmarks.saves sft-2b --work DIR --vocab qwen.tiktoken [--output DIR] [--every 10] [key=value ...]
+    python -m benchmarks.saves sft-2b --work DIR --vocab qwen.tiktoken [--output DIR] [--every 30] [key=value ...]
 
 The real `qvltrain fit` saves after `--every` steps, and ends after twice as many with a second checkpoint and the
-export. The clock is this process's, which notes when each line of metrics.jsonl appears.
+export. The clock is this process's, which notes when each line of metrics.jsonl appears. A save after only a
+few steps may also wait for its buffer to be pinned.
 """
 
 import argparse
@@ -52,7 +53,7 @@ def main() -> None:
     parser.add_argument("--work", type=Path, required=True, help="holds the inputs, which are reused")
     parser.add_argument("--vocab", type=Path, required=True, help="qwen.tiktoken, from the dashscope wheel")
     parser.add_argument("--output", type=Path, help="a folder on the disk to time; by default --work")
-    parser.add_argument("--every", type=int, default=10, metavar="N", help="default: %(default)s")
+    parser.add_argument("--every", type=int, default=30, metavar="N", help="default: %(default)s")
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     arguments = parser.parse_intermixed_args()
     work = arguments.work.resolve()

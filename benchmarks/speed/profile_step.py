@@ -71,8 +71,7 @@ class ProfileSteps(L.Callback):
 def profile(name: str, work: Path, overrides: list[str], kernels_shown: int = 25) -> None:
     workload = WORKLOADS[name]
     with tempfile.TemporaryDirectory(dir=work) as output:
-        # The loader's workers end before the last step, which is therefore left out.
-        recorder = ProfileSteps(workload.steps - 1, kernels_shown)
+        recorder = ProfileSteps(workload.steps, kernels_shown)
         qvltrain.fit(workload.config(work, Path(output)), overrides, callbacks=[recorder])
 
 
