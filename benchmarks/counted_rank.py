@@ -1,14 +1,13 @@
 """The peak memory of a simulated rank without a GPU, beside what `qvltrain plan` predicts.
 
-    python -m benchmarks.counted_rank --config CONFIG --gpus 128 [--gpu-memory-gib 79.2] [key=value ...]
+    python -m benchmarks.counted_rank --config CONFIG --gpus 128 [--slice 1] [--gpu-memory-gib 79.2] [key=value ...]
 
 As in benchmarks.simulated_rank, rank 0 runs two real steps in PyTorch's fake process group. Here its tensors are
 hollow, the GPU's kernels allocate but do not run, and the bytes of the live tensors are summed. That leaves out the
-libraries' workspaces and the allocator's rounding. It covers SFT under `ddp` and `fsdp`, without offloading.
+libraries' workspaces and the allocator's rounding. It covers SFT under `ddp` and `fsdp`, without NF4 or offloading.
 """
 
 import argparse
-import json
 import weakref
 from typing import Any
 
@@ -21,8 +20,9 @@ from torch.utils._pytree import tree_leaves
 
 import qvltrain
 from benchmarks.hollow import hollow_tensors
-from benchmarks.simulated_rank import STEPS, run_step, simulated_module
+from benchmarks.simulated_rank import STEPS, run_command, run_step, simulated_module
 from qvltrain.commands.plan.report import advisor_for
+from qvltrain.errors import UserError
 from qvltrain.parallel.sizing import activation_budget
 from qvltrain.runtime.memory import CUDA_CONTEXT_BYTES, GIB
 from qvltrain_kernels import pointwise
@@ -63,17 +63,21 @@ def even_sizes(groups: Groups) -> Tensor:
     return (torch.arange(experts) + picks) // experts
 
 
-def count(config: qvltrain.Config, gpus: int, memory_gib: float | None) -> dict[str, Any]:
-    advisor, live, resize = advisor_for(config, gpus, memory_gib), LiveStorages(), torch.UntypedStorage.resize_
+def count(
+    config: qvltrain.Config, gpus: int, token_slice: int = 0, gpu_memory_gib: float | None = None
+) -> dict[str, Any]:
+    if config.model.quantize:
+        raise UserError("model.quantize: quantising needs real weights, so it cannot be counted")
+    advisor, live, resize = advisor_for(config, gpus, gpu_memory_gib), LiveStorages(), torch.UntypedStorage.resize_
     plan = advisor.forecast()
     if plan.layout.strategy not in ("ddp", "fsdp") or plan.host_bytes:
-        raise SystemExit(f"cannot count {plan.layout} with {plan.host_bytes / GIB:.1f} GiB on the host")
+        raise UserError(f"only ddp and fsdp without offloading can be counted, not {plan.layout}; {plan.recompute}")
     with pytest.MonkeyPatch.context() as patch, hollow_tensors(), live:
         pretend_gpu(patch)
         patch.setattr(Groups, "sizes", even_sizes)
         # FSDP2 frees and refills its gathered weights so, which no operator shows.
         patch.setattr(torch.UntypedStorage, "resize_", lambda storage, size: live.note(resize(storage, size)))
-        with simulated_module(config, gpus, 0, torch.device("cpu"), plan) as module:
+        with simulated_module(config, gpus, token_slice, torch.device("cpu"), plan) as module:
             runtime = module.runtime
             runtime.model.ops, runtime.model.attention = pointwise.fused(), FlashAttention.apply
             taken = CUDA_CONTEXT_BYTES + live.now + runtime.engine.transient_bytes()
@@ -90,10 +94,6 @@ def count(config: qvltrain.Config, gpus: int, memory_gib: float | None) -> dict[
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--config", required=True)
-    parser.add_argument("--gpus", type=int, required=True)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--gpu-memory-gib", type=float, help="by default an H100's")
-    arguments, rest = parser.parse_known_args()
-    config = qvltrain.load_config(arguments.config, [*rest, f"trainer.max_steps={STEPS}"])
-    print(json.dumps(count(config, arguments.gpus, arguments.gpu_memory_gib)))
+    run_command(parser, count)

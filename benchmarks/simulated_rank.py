@@ -10,7 +10,7 @@ the tokens, as only one that holds labels computes logits. Under expert parallel
 import argparse
 import contextlib
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,6 +20,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import qvltrain
 from qvltrain.commands.plan.report import GPUS_PER_NODE, advisor_for
+from qvltrain.errors import UserError
 from qvltrain.models.layers.experts import Experts
 from qvltrain.parallel.experts import ExpertExchange
 from qvltrain.parallel.mesh import Mesh
@@ -99,13 +100,23 @@ def simulate(config: qvltrain.Config, gpus: int, token_slice: int) -> dict[str, 
     return {"simulated_gpus": gpus, "slice": token_slice, **measured, "plan": predicted}
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def run_command(parser: argparse.ArgumentParser, measure: Callable[..., dict[str, Any]]) -> None:
+    """`measure` gets the config, and each flag by its name."""
     parser.add_argument("--config", required=True)
     parser.add_argument("--gpus", type=int, required=True)
-    parser.add_argument("--slice", type=int, default=0, help="counted from 0, below parallel.sequence")
-    arguments, rest = parser.parse_known_args()
-    config = qvltrain.load_config(arguments.config, [*rest, f"trainer.max_steps={STEPS}"])
-    if arguments.slice not in range(config.parallel.sequence):
-        parser.error(f"--slice: parallel.sequence is {config.parallel.sequence}")
-    print(json.dumps(simulate(config, arguments.gpus, arguments.slice)))
+    parser.add_argument("--slice", dest="token_slice", type=int, default=0, help="from 0, below parallel.sequence")
+    arguments, overrides = parser.parse_known_args()
+    options = vars(arguments)
+    try:
+        config = qvltrain.load_config(options.pop("config"), [*overrides, f"trainer.max_steps={STEPS}"])
+        if arguments.token_slice not in range(config.parallel.sequence):
+            raise UserError(f"--slice: parallel.sequence is {config.parallel.sequence}")
+        if config.trainer.precision.startswith("32"):
+            raise UserError("trainer.precision: a simulated rank runs in 16 bits")
+        print(json.dumps(measure(config, **options)))
+    except UserError as error:
+        parser.error(str(error))
+
+
+if __name__ == "__main__":
+    run_command(argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter), simulate)

@@ -19,7 +19,7 @@ def test_the_plan_of_a_mixture_covers_its_simulated_rank(tmp_path):
     alone = qvltrain.load_config("sft-30b-lora", [*job, "batch.rows=1"])
     divided = qvltrain.load_config("sft-30b-full", [*job, f"batch.rows={RANKS}"])
     # In a process of its own, as it makes a process group.
-    results = launch(tmp_path, 1, {"alone": (count, alone, 1, None), "divided": (count, divided, RANKS, None)})
+    results = launch(tmp_path, 1, {"alone": (count, alone, 1), "divided": (count, divided, RANKS)})
     (alone,), (divided,) = results["alone"], results["divided"]
     assert alone["plan"]["peak_gib"] == pytest.approx(alone["counted_gib"], rel=0.05)
     # These ranks route evenly, so the plan's 2 GiB for uneven routing must be spare.
