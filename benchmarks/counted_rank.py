@@ -8,35 +8,28 @@ libraries' workspaces and the allocator's rounding. It covers SFT under `ddp` an
 """
 
 import argparse
-import weakref
 from typing import Any
 
 import pytest
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import qvltrain
 from benchmarks.hollow import hollow_tensors
-from benchmarks.simulated_rank import STEPS, run_command, run_step, simulated_module
+from benchmarks.simulated_rank import STEPS, describe_plan, run_command, run_step, simulated_module
 from qvltrain.commands.plan.report import advisor_for
 from qvltrain.errors import UserError
 from qvltrain.parallel.sizing import activation_budget
 from qvltrain.runtime.memory import CUDA_CONTEXT_BYTES, GIB
 from qvltrain_kernels import pointwise
 from qvltrain_kernels.groups import Groups
-from tests.support.live_bytes import FlashAttention, pretend_gpu
+from tests.support.live_bytes import FlashAttention, LiveBytes, pretend_gpu
 
 
-class LiveStorages(TorchDispatchMode):
-    """Sums the storages that operators return, for as long as they live."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.sizes: dict[int, int] = {}
-        self.now = self.peak = 0
+class LiveRankBytes(LiveBytes):
+    """Of the CPU's tensors, weights included. Its small tensors hold real values, so their copies must run."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if DTensor in types:
@@ -46,15 +39,6 @@ class LiveStorages(TorchDispatchMode):
             if isinstance(value, Tensor) and value.untyped_storage().device.type == "cpu":
                 self.note(value.untyped_storage())
         return result
-
-    def note(self, storage: torch.UntypedStorage) -> None:
-        if id(storage) not in self.sizes:
-            weakref.finalize(storage, self._forget, id(storage))
-        self.now += storage.nbytes() - self.sizes.get(id(storage), 0)
-        self.sizes[id(storage)], self.peak = storage.nbytes(), max(self.peak, self.now)
-
-    def _forget(self, key: int) -> None:
-        self.now -= self.sizes.pop(key)
 
 
 def even_sizes(groups: Groups) -> Tensor:
@@ -68,7 +52,7 @@ def count(
 ) -> dict[str, Any]:
     if config.model.quantize:
         raise UserError("model.quantize: quantising needs real weights, so it cannot be counted")
-    advisor, live, resize = advisor_for(config, gpus, gpu_memory_gib), LiveStorages(), torch.UntypedStorage.resize_
+    advisor, live, resize = advisor_for(config, gpus, gpu_memory_gib), LiveRankBytes(), torch.UntypedStorage.resize_
     plan = advisor.forecast()
     if plan.layout.strategy not in ("ddp", "fsdp") or plan.host_bytes:
         raise UserError(f"only ddp and fsdp without offloading can be counted, not {plan.layout}; {plan.recompute}")
@@ -85,12 +69,8 @@ def count(
             runtime.recompute.most, live.peak = runtime.recompute.footprint.ladder[0], live.now
             for number in range(STEPS):
                 run_step(module, number + 1)
-    predicted = {
-        "layout": str(plan.layout),
-        "peak_gib": round(plan.peak_bytes / GIB, 2),
-        "recompute": str(plan.recompute),
-    }
-    return {"counted_gib": round(live.peak / GIB, 2), "recompute": str(runtime.recompute.most), "plan": predicted}
+    counted = {"counted_gib": round(live.peak / GIB, 2), "recompute": str(runtime.recompute.most)}
+    return counted | {"plan": describe_plan(plan)}
 
 
 if __name__ == "__main__":

@@ -92,12 +92,11 @@ def simulate(config: qvltrain.Config, gpus: int, token_slice: int) -> dict[str, 
         for number in range(STEPS):
             run_step(module, number + 1)
     measured = {"measured_gib": round(peak_gib(device), 2), "recompute": str(module.runtime.recompute.most)}
-    predicted = {
-        "layout": str(plan.layout),
-        "peak_gib": round(plan.peak_bytes / 2**30, 2),
-        "recompute": str(plan.recompute),
-    }
-    return {"simulated_gpus": gpus, "slice": token_slice, **measured, "plan": predicted}
+    return {"simulated_gpus": gpus, "slice": token_slice, **measured, "plan": describe_plan(plan)}
+
+
+def describe_plan(plan: Forecast) -> dict[str, Any]:
+    return {"layout": str(plan.layout), "peak_gib": round(plan.peak_bytes / 2**30, 2), "recompute": str(plan.recompute)}
 
 
 def run_command(parser: argparse.ArgumentParser, measure: Callable[..., dict[str, Any]]) -> None:

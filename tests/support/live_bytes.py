@@ -18,7 +18,7 @@ from qvltrain_kernels.branches import Branches
 class LiveBytes(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.known, self.now, self.peak = weakref.WeakSet(), 0, 0
+        self.known, self.sizes, self.now, self.peak = weakref.WeakSet(), {}, 0, 0
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         self.known.update(value.untyped_storage() for value in tree_leaves((args, kwargs)) if torch.is_tensor(value))
@@ -28,13 +28,18 @@ class LiveBytes(TorchDispatchMode):
         for value in tree_leaves(result):
             if torch.is_tensor(value) and value.is_meta and (storage := value.untyped_storage()) not in self.known:
                 self.known.add(storage)
-                self._add(storage.nbytes())
-                weakref.finalize(storage, self._add, -storage.nbytes())
+                self.note(storage)
         return result
 
-    def _add(self, size):
-        self.now += size
-        self.peak = max(self.peak, self.now)
+    def note(self, storage):
+        """Count it at its present size, for as long as it lives."""
+        if id(storage) not in self.sizes:
+            weakref.finalize(storage, self._forget, id(storage))
+        self.now += storage.nbytes() - self.sizes.get(id(storage), 0)
+        self.sizes[id(storage)], self.peak = storage.nbytes(), max(self.peak, self.now)
+
+    def _forget(self, key):
+        self.now -= self.sizes.pop(key)
 
 
 class FlashAttention(torch.autograd.Function):
