@@ -29,6 +29,10 @@ class Zero3Engine(PartitionedEngine, ZeroEngine):
         for block in self.model.blocks():
             if summed := [value for value in block.parameters() if value in self.sums.shapes]:
                 block.register_full_backward_hook(functools.partial(self._drop_zeros, summed))
+        if self.sums.shapes:
+            # To bound the gradients' memory, DeepSpeed lets the host lead by only three buckets, and the device then
+            # waits for its hooks. Kept gradients have their room already.
+            self.runtime.optimizer.max_param_reduce_events += len(self.sums.shapes)
 
     def _load(self, read: ReadWeight) -> None:
         """Partition one empty parameter at a time. `zero.Init` is never entered, so it patches nothing."""
