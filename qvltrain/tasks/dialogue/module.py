@@ -46,6 +46,10 @@ class DialogueModule(StepModule):
         # A spawned rank runs the user's files itself.
         return {name: value for name, value in super().__getstate__().items() if name != "_metrics"}
 
+    def metric_names(self) -> tuple[str, ...]:
+        """Beside the loss and `validation.metrics`. These are not logged for each channel."""
+        return ()
+
     def check_data(self, data: DataModule) -> None:
         self.channel_weights = channel_weights(
             self.config.settings.channel_weights, data.channels, f"{self.task}.channel_weights"
@@ -60,7 +64,8 @@ class DialogueModule(StepModule):
         if metric.split("/")[1] in scored and not settings.generate:
             raise UserError(f"checkpoint.monitor: {metric} needs validation.generate=true")
         names = [f"val/{name}" for name in ["loss", *scored * settings.generate]]
-        require_logged(metric, names + [f"{name}/{one}" for name in names for one in channels if one is not None])
+        names += [f"{name}/{one}" for name in names for one in channels if one is not None]
+        require_logged(metric, names + [f"val/{name}" for name in self.metric_names()])
 
     def setup_task(self, training: bool) -> None:
         self.channel_weights = self.channel_weights.to(self.engine.device)

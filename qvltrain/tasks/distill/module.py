@@ -41,6 +41,9 @@ class DistillModule(DialogueModule):
 
     # Set-up.
 
+    def metric_names(self) -> tuple[str, ...]:
+        return ("divergence",)
+
     def check_data(self, data: DataModule) -> None:
         super().check_data(data)
         blueprint = check_teacher(self.config, self.blueprint, _has_pictures(data))

@@ -13,7 +13,7 @@ from qvltrain.errors import UserError, suggestion
 from qvltrain.training.run import Task
 
 # Of a metric's name, what stands between val/ and any channel, width or reward.
-LOWER_IS_BETTER = re.compile(r"(.*_)?loss.*|cer")
+LOWER_IS_BETTER = re.compile(r"(.*_)?loss.*|cer|divergence")
 HIGHER_IS_BETTER = re.compile(
     r"reward.*|exact_match|accuracy|anls|iou|format|repetition|length|spearman|pearson|(recall|ndcg|mrr)(@\d+)?"
 )

@@ -218,6 +218,16 @@ def test_validate_and_predict(tiny_model, sft_rows, tmp_path):
     assert read_jsonl(tmp_path / "ours.jsonl") == read_jsonl(tmp_path / "sft.jsonl")
 
 
+def test_the_lowest_divergence_can_be_kept(tiny_model, teacher, sft_rows, tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", read_jsonl(sft_rows)[:1])
+    sections = {"data": {"val": [str(rows)]}, "checkpoint": {"monitor": "val/divergence"}}
+    config = distill_config(tiny_model, teacher, rows, tmp_path / "run", **sections)
+    qvltrain.fit(config, ["trainer.max_steps=2", "trainer.max_epochs=2"])
+    first, second = (line["val/divergence"] for line in metrics(tmp_path / "run"))
+    best = json.loads((tmp_path / "run/checkpoints/best.json").read_text())
+    assert first != second and best["value"] == min(first, second)
+
+
 def with_swapped_tokens(folder):
     file = write_teacher(folder) / "tokenizer.json"
     description = json.loads(file.read_text())
