@@ -86,7 +86,10 @@ class StepModule(L.LightningModule):
     # Hooks for tasks.
 
     def check_data(self, data: DataModule) -> None:
-        """Refuse settings that do not fit the indexed data. No device is in use yet."""
+        """Refuse settings that do not fit the indexed data. No device is in use yet, and `check` calls this too."""
+
+    def check_resources(self, data: DataModule) -> None:
+        """Refuse what the machine that runs `check` may lack: the user's code, a rollout engine, further weights."""
 
     def check_monitor(self, metric: str, channels: list[str | None]) -> None:
         """Refuse a metric that validation on rows of these channels is sure not to log."""
@@ -199,15 +202,19 @@ class StepModule(L.LightningModule):
             if trainer.max_steps == -1 and trainer.max_epochs is None:
                 set_limits(trainer, self.config.trainer.max_steps, self.config.trainer.max_epochs)
 
-    def preflight(self, data: DataModule, training: bool) -> RunFolder:
-        """Every check that needs no device."""
-        train, val = data.indexes
-        if not len(val) and (self.config.validation.generate or not training):
+    def check_settings(self, data: DataModule, training: bool) -> None:
+        """The checks that need no weights, and give the same answer on any machine."""
+        if not len(data.indexes[1]) and (self.config.validation.generate or not training):
             key = "validation.generate" if self.config.validation.generate else "validate"
             raise UserError(f"data.val: {key} needs validation data")
-        self.blueprint.check()
         self.check_data(data)
-        folder = RunFolder(self.config, identity(self.config, self.blueprint, train))
+
+    def preflight(self, data: DataModule, training: bool) -> RunFolder:
+        """Every check that needs no device."""
+        self.check_settings(data, training)
+        self.blueprint.check()
+        self.check_resources(data)
+        folder = RunFolder(self.config, identity(self.config, self.blueprint, data.indexes[0]))
         if training:
             folder.check()
         return folder

@@ -141,6 +141,20 @@ def test_data_without_a_usable_row_fails_even_when_skipping(tiny_model, tmp_path
     assert f"{rows}:2" in out and "data.train: no usable row" in error
 
 
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("checkpoint.monitor=val/los", "validation logs no val/los. Did you mean val/loss?"),
+        ("sft.channel_weights={pets: 2}", "sft.channel_weights"),
+    ],
+)
+def test_a_setting_that_fit_refuses_gives_status_2_after_the_report(tiny_model, tmp_path, capsys, setting, message):
+    rows = write_rows(tmp_path / "rows.jsonl", [chat("a", "b")])
+    assert check_command(tmp_path, make_config(tiny_model, rows, tmp_path, data={"val": [str(rows)]}), setting) == 2
+    out, error = capsys.readouterr()
+    assert "Sample rows" in out and message in error
+
+
 def test_thoughts_that_the_template_strips_are_counted(tiny_model, tmp_path):
     turns = ["q", "<think>one</think>a", "q", "<think>two</think>a", "q", "<think>three</think>a"]
     rows = write_rows(tmp_path / "rows.jsonl", [chat(*turns[:count]) for count in (2, 4, 6)])

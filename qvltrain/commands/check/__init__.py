@@ -6,6 +6,7 @@ from pathlib import Path
 
 from qvltrain.commands.check.page import render_page
 from qvltrain.commands.check.report import Report, Table, build_report
+from qvltrain.commands.check.settings import check_as_fit
 from qvltrain.commands.check.survey import survey_data
 from qvltrain.commands.targets import page_target, prepare_target
 from qvltrain.config import Config
@@ -15,7 +16,7 @@ BAR_WIDTH = 30
 
 
 def run_check(config: Config, html: str | Path | None = None) -> Report:
-    """Raises UserError, once all is reported, if training would stop at a bad row."""
+    """Raises UserError, once all is reported, if a bad row or a setting would stop training."""
     log = logging.getLogger("qvltrain")
     if not log.hasHandlers():
         log.addHandler(logging.StreamHandler())
@@ -35,6 +36,7 @@ def run_check(config: Config, html: str | Path | None = None) -> Report:
         raise UserError(f"{count}; the first is {report.bad_rows[0]}. To leave them out, set data.on_bad_row=skip")
     if report.obstacles:
         raise UserError(report.obstacles[0])
+    check_as_fit(survey)
     return report
 
 

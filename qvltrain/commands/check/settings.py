@@ -2,12 +2,24 @@
 
 import contextlib
 import dataclasses
+import pkgutil
 from collections.abc import Iterator
 
 from qvltrain.commands.check.survey import Survey
 from qvltrain.data.batches.unread import describe_unread
 from qvltrain.data.files.columns import folded, nested_columns
 from qvltrain.errors import RowError, UserError, suggestion
+from qvltrain.training.callbacks.best import check_monitor
+from qvltrain.training.datamodule import DataModule
+
+
+def check_as_fit(survey: Survey) -> None:
+    """Those of `fit`'s own checks that need no weights, and give the same answer on any machine."""
+    config = survey.encoder.config
+    task, data = pkgutil.resolve_name(config.spec.module)(config), DataModule(config)
+    data.encoder, data.indexes = survey.encoder, survey.indexes
+    task.check_settings(data, training=True)
+    check_monitor(task, data.indexes[1], has_user_code=False)
 
 
 def setting_warnings(survey: Survey) -> list[str]:

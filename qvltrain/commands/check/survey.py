@@ -51,14 +51,16 @@ class Part:
 @dataclass
 class Survey:
     encoder: RowEncoder
+    indexes: tuple[Index, Index]
     parts: list[Part]  # the training rows, and the validation rows if there are any
 
 
 def survey_data(config: Config) -> Survey:
     config.write_demo()
     encoder = encoder_for(config)
-    indexes = zip(("train", "val"), load_indexes(encoder, survey=True))
-    return Survey(encoder, [_survey_part(name, index, encoder) for name, index in indexes if index.files])
+    indexes = load_indexes(encoder, survey=True)
+    parts = [_survey_part(name, index, encoder) for name, index in zip(("train", "val"), indexes) if index.files]
+    return Survey(encoder, indexes, parts)
 
 
 def _survey_part(name: str, index: Index, encoder: RowEncoder) -> Part:

@@ -54,6 +54,8 @@ class DialogueModule(StepModule):
         self.channel_weights = channel_weights(
             self.config.settings.channel_weights, data.channels, f"{self.task}.channel_weights"
         )
+
+    def check_resources(self, data: DataModule) -> None:
         if self.config.validation.generate:
             held_out = data.indexes[1]
             require_metric_columns(self._metrics, map(held_out.read, held_out.searched_rows()))

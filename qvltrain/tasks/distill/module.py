@@ -14,7 +14,7 @@ from qvltrain.generation.engine import RolloutEngine
 from qvltrain.generation.sampling import Sampling
 from qvltrain.models.inputs import MicroBatch
 from qvltrain.models.network import TargetHead
-from qvltrain.models.teacher import check_weights
+from qvltrain.models.teacher import check_weights, teacher_blueprint
 from qvltrain.tasks.dialogue.module import DialogueModule
 from qvltrain.tasks.distill.samples import SampledSteps
 from qvltrain.tasks.distill.spec import teacher_of
@@ -46,10 +46,14 @@ class DistillModule(DialogueModule):
 
     def check_data(self, data: DataModule) -> None:
         super().check_data(data)
-        blueprint = check_teacher(self.config, self.blueprint, _has_pictures(data))
+        check_teacher(self.config, self.blueprint, _has_pictures(data))
+
+    def check_resources(self, data: DataModule) -> None:
+        super().check_resources(data)
         if self.config.needs.generation:
             check_rollout_settings(self.config, _longest_row(data))
-        check_weights(teacher_of(self.config.settings), blueprint)
+        teacher = teacher_of(self.config.settings)
+        check_weights(teacher, teacher_blueprint(teacher, self.blueprint))
 
     def plan_steps(self) -> None:
         super().plan_steps()

@@ -1,15 +1,11 @@
 """Distillation's rows: dialogues, or mere prompts where the student writes every answer."""
 
-from collections.abc import Iterable
-
 from qvltrain.config import Config
 from qvltrain.data.chat.sequence import TokenSequence
 from qvltrain.data.chat.template import Template
 from qvltrain.data.files.rows import Row
 from qvltrain.errors import RowError
-from qvltrain.models.blueprint import Blueprint
 from qvltrain.tasks.dialogue.rows import DialogueEncoder
-from qvltrain.tasks.distill.teacher import check_teacher
 
 
 class DistillEncoder(DialogueEncoder):
@@ -33,12 +29,6 @@ class DistillEncoder(DialogueEncoder):
 
     def settings(self) -> bool:
         return self.needs_answers
-
-    def check_rows(self, rows: Iterable[Row], key: str) -> None:
-        rows = list(rows)
-        has_pictures = any(self.encode(row)[0].spans for row in rows)
-        check_teacher(self.config, Blueprint(self.config.model), has_pictures)
-        super().check_rows(rows, key)
 
     def lost_thoughts(self, row: Row) -> int:
         return super().lost_thoughts(row) if self.needs_answers else 0

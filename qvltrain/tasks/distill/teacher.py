@@ -17,7 +17,7 @@ from qvltrain.runtime.runtime import Runtime
 from qvltrain.tasks.distill.spec import teacher_of
 
 
-def check_teacher(config: Config, student: Blueprint, has_pictures: bool) -> Blueprint:
+def check_teacher(config: Config, student: Blueprint, has_pictures: bool) -> None:
     """Refuse a teacher that cannot read the student's passes. No weight is fetched."""
     teacher, sequence = teacher_of(config.settings), config.parallel.sequence
     blueprint = teacher_blueprint(teacher, student)
@@ -26,7 +26,6 @@ def check_teacher(config: Config, student: Blueprint, has_pictures: bool) -> Blu
     for mixer in blueprint.skeleton.language.mixers():
         if mixer.heads % sequence:
             raise UserError(f"parallel.sequence: {sequence} does not divide the teacher's {mixer.heads} query heads")
-    return blueprint
 
 
 class TeacherRuntime(Runtime):

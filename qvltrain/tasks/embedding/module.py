@@ -6,7 +6,6 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from qvltrain.checkpoint.run_folder import RunFolder
 from qvltrain.data.batches.index import Index
 from qvltrain.data.batches.steps import Step, schedule_of
 from qvltrain.errors import UserError
@@ -38,13 +37,12 @@ class EmbeddingModule(PooledModule):
 
     # Set-up.
 
-    def preflight(self, data: DataModule, training: bool) -> RunFolder:
+    def check_settings(self, data: DataModule, training: bool) -> None:
         if (widest := max(self.widths)) > self.full_width:
             raise UserError(f"embedding.mrl_dims: {widest} exceeds the model's width of {self.full_width}")
-        run_folder = super().preflight(data, training)
+        super().check_settings(data, training)
         if training and self.config.settings.loss == "infonce":
             self._refuse_steps_without_negatives(data.indexes[0])
-        return run_folder
 
     def check_data(self, data: DataModule) -> None:
         super().check_data(data)

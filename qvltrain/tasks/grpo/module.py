@@ -87,6 +87,8 @@ class GRPOModule(StepModule):
     def check_data(self, data: DataModule) -> None:
         if self.config.generation.replays_routing and self.blueprint.architecture.text.mixture is None:
             raise UserError("grpo.router_replay_mode: this model is no mixture of experts")
+
+    def check_resources(self, data: DataModule) -> None:
         check_rollout_settings(self.config, _longest_prompt(data))
         for index, key in zip(data.indexes, ("data.train", "data.val")):
             self.lookup.check_columns(map(index.read, index.searched_rows()), key)

@@ -1,7 +1,7 @@
 """Whole steps against the formula on transformers' logits, and what is refused."""
 
+import contextlib
 import json
-import re
 import shutil
 
 import lightning as L
@@ -258,8 +258,9 @@ def test_a_teacher_that_cannot_teach_is_named(case, tiny_model, sft_rows, tmp_pa
     config = distill_config(tiny_model, write(tmp_path / "teacher"), sft_rows, tmp_path / "run")
     with pytest.raises(UserError, match=message):
         qvltrain.fit(config)
-    if case == "patch":
-        assert re.search(message, run_check(qvltrain.load_config(config)).warnings[0])
+    # It needs no weights.
+    with contextlib.nullcontext() if case == "empty" else pytest.raises(UserError, match=message):
+        run_check(qvltrain.load_config(config))
 
 
 @pytest.mark.parametrize(
