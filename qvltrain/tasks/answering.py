@@ -52,6 +52,8 @@ class AnswerPredictor(Predictor):
 
     def encode(self, row: Row) -> Example:
         question = self.question(row)
+        if question.columns.get("solution") == row.fields.get("solution"):
+            row.take("solution")  # The metrics read it, so the model is not meant to.
         prompt, most = question.tokens(self.template), self.config.predict.max_model_len
         if most is not None and len(prompt) >= most:
             raise RowError(f"its {len(prompt)} tokens leave no room within predict.max_model_len ({most})")

@@ -245,6 +245,13 @@ def test_columns_that_the_model_does_not_see_are_named_once(model, tmp_path, cap
     assert "validation.metrics scored no row" in caplog.text
 
 
+def test_a_solution_is_named_only_where_nothing_is_scored_against_it(model, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("qvltrain"), "propagate", True)
+    rows = [chat("Which?", solution="1"), chat("Which?", "2", solution="1")]
+    qvltrain.predict(settings(model, tmp_path), input=rows, output=tmp_path / "out.jsonl")
+    assert re.findall(r"(\S+) the model does not see the column 'solution'", caplog.text) == ["--input:2:"]
+
+
 def test_the_page_has_the_worst_rows_first_with_their_boxes_and_no_markup(model, tmp_path, monkeypatch):
     picture, attack = write_picture(tmp_path / "a.png", 200, 100), '<script>alert("&")</script>'
     objects = {"ref": ["cat"], "bbox": [[20, 10, 120, 60]]}
