@@ -15,9 +15,10 @@ from qvltrain.errors import RunFault, UserError
 
 # Of the steps; they compile kernels and fill the loader.
 WARM_UP_SHARE = 0.25
+# Whole sections go back to their defaults, or fit would warn of the keys that are left without effect.
 ONLY_TRAINING = (
-    *("resume=never", "checkpoint.enabled=false", "checkpoint.monitor=null", "trainer.max_epochs=-1"),
-    *("data.val=[]", "data.val_ratio=0", "validation.generate=false", "trainer.val_check_interval=null"),
+    *("resume=never", "checkpoint={}", "checkpoint.enabled=false", "trainer.max_epochs=-1"),
+    *("data.val=[]", "data.val_ratio=0", "validation={}", "trainer.val_check_interval=null"),
     *("trainer.logger=[]", "trainer.log_every_n_steps=1"),
 )
 COLUMNS = {
@@ -45,8 +46,15 @@ def run_scale(config_path: str, overrides: Sequence[str], counts: list[int] | No
     except OSError as error:
         raise UserError(f"output_dir: cannot write to {folder}: {error.strerror}") from None
     fit = [sys.executable, "-m", "qvltrain", "fit", f"--config={config_path}", *overrides, *ONLY_TRAINING]
+    rows: list[dict[str, Any]] = []
     with scratch as name:
-        rows = [_time(fit, config, count, per_node, steps, Path(name) / str(count)) for count in counts]
+        for count in counts:
+            output = Path(name) / str(count)
+            row = _time(fit, config, count, per_node, steps, output)
+            # A run makes its folder once the config and the data have passed, and before it can run out of memory.
+            if not rows and row.get("exit_status") == 2 and not output.exists():
+                raise UserError("fit cannot start, for the reason above")
+            rows.append(row)
     timed = [row for row in rows if "tokens_per_s" in row]
     for row in timed:
         row["speedup"] = row["tokens_per_s"] / timed[0]["tokens_per_s"]

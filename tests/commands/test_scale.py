@@ -18,13 +18,15 @@ def scale(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     Path("run.yaml").write_text("model: {path: m}\ndata: {train: [rows.jsonl]}\ntrainer: {devices: 6}\n")
 
-    def command(*arguments, failing=()):
+    def command(*arguments, failing=(), refused=()):
         configs = []
 
         def fit(words, **options):
             configs.append(config := qvltrain.load_config("run.yaml", words[words.index("--config=run.yaml") + 1 :]))
             devices = config.trainer.devices
             count = config.trainer.num_nodes * (len(devices) if isinstance(devices, list) else devices)
+            if count in refused:
+                return subprocess.CompletedProcess(words, 2)
             seconds = [99] * 5 + [1 + 8 / count] * (config.trainer.max_steps - 5)
             (output := Path(config.output_dir)).mkdir()
             write_rows(output / "metrics.jsonl", [{"tokens": 900, "seconds": one, "peak_gib": 1} for one in seconds])
@@ -47,6 +49,22 @@ def test_efficiency_is_against_the_fewest_devices_that_ran(scale):
     ]
     status, text, _ = scale("--devices=1,2", failing=[1, 2])
     assert status == 1 and "no run finished" in text
+
+
+def test_a_fault_in_the_data_ends_it_at_once_but_too_many_devices_do_not(scale):
+    status, _, configs = scale(refused=[1, 2, 4, 6])
+    assert (status, len(configs)) == (2, 1)
+    status, text, _ = scale(refused=[6])
+    assert status == 0 and text.count("failed with status 2") == 1
+
+
+def test_what_it_switches_off_leaves_no_key_without_effect(scale):
+    settings = (
+        "validation={generate: true, max_new_tokens: 4, metrics: cer}",
+        "checkpoint={monitor: val/cer, mode: min}",
+    )
+    (config,) = scale("--devices=1", *settings)[2]
+    assert not (config.idle_keys() or config.validation.generate or config.checkpoint.monitor)
 
 
 def test_it_keeps_to_the_configs_own_devices_and_groups(scale, monkeypatch):
