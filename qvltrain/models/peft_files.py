@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from qvltrain.config.json_files import read_json
+from qvltrain.config.paths import export_hint
 from qvltrain.config.schema import LoraConfig
 from qvltrain.errors import UserError
 from qvltrain.models.family import ModelFamily
@@ -38,7 +39,7 @@ class StoredAdapter:
         self.folder, self.base = locate(name, "model.adapter"), base
         for file in (PEFT_CONFIG, PEFT_WEIGHTS):
             if not (self.folder / file).is_file():
-                raise UserError(f"model.adapter: {self.folder} has no {file}")
+                raise UserError(f"model.adapter: {self.folder} has no {file}{export_hint(self.folder)}")
         self.config = config = read_json(self.folder / PEFT_CONFIG)
         _refuse_variants(config)
         self.settings = LoraConfig(config.get("r", 8), config.get("lora_alpha", 8), config.get("lora_dropout", 0.0))

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from qvltrain.config.json_files import read_json
+from qvltrain.config.paths import export_hint
 from qvltrain.errors import UserError
 from qvltrain.models.family import Architecture, ModelFamily
 from qvltrain.models.llama.family import Llama
@@ -35,7 +36,7 @@ def read_architecture(folder: Path) -> Architecture:
     path = folder / "config.json"
     if not path.is_file():
         adapter = (folder / "adapter_config.json").exists()
-        hint = "; this is an adapter, which belongs in model.adapter" if adapter else ""
+        hint = "; this is an adapter, which belongs in model.adapter" if adapter else export_hint(folder)
         raise UserError(f"model.path: {folder} has no config.json{hint}")
     config = read_json(path)
     try:

@@ -90,6 +90,13 @@ def test_a_mistyped_lora_target_is_named(tiny_model):
         Blueprint(ModelConfig(str(tiny_model), lora=LoraConfig(targets=["qproj"])))
 
 
+def test_a_runs_folder_points_to_its_export(tmp_path, tiny_model):
+    (tmp_path / "final").mkdir()
+    for config in (ModelConfig(str(tmp_path)), ModelConfig(str(tiny_model), adapter=str(tmp_path))):
+        with pytest.raises(UserError, match=f"Did you mean the run's export, {tmp_path}/final"):
+            Blueprint(config)
+
+
 def test_an_adapter_that_changed_its_base_is_refused(tmp_path, tiny_model):
     (tmp_path / "adapter_config.json").write_text(json.dumps({"r": 4, "init_lora_weights": "pissa_niter_4"}))
     (tmp_path / "adapter_model.safetensors").touch()

@@ -31,16 +31,8 @@ def objection(row: Row) -> str | None:
             )
     if row.fields.get("completions") and row.fields.get("labels"):
         return "completions and labels judge an answer step by step; for SFT, join the good steps into a response"
-    chosen, rejected = (
-        [
-            name
-            for name, folded in names.items()
-            if side.fullmatch(folded) and row.fields[name] not in (None, "", [], {})
-        ]
-        for side in (CHOSEN, REJECTED)
-    )
-    # Alone, a number or a truth value is a score or a flag; in a pair it is an answer.
-    if not (chosen and rejected) and not any(_is_answer(row.fields[name]) for name in chosen + rejected):
+    chosen, rejected = preference_columns(row)
+    if not (chosen or rejected):
         return None
     renames = dict.fromkeys(chosen + rejected, columns.DROPPED) | (_as_example(row, chosen[0]) if chosen else {})
     return (
@@ -48,6 +40,19 @@ def objection(row: Row) -> str | None:
         "to train on the better answer alone, "
         f"set data.columns: {{{', '.join(f'{old}: {new}' for old, new in renames.items())}}}"
     )
+
+
+def preference_columns(row: Row) -> tuple[list[str], list[str]]:
+    """Those that hold a chosen answer, and those that hold a rejected one."""
+    filled = [name for name, value in row.fields.items() if value not in (None, "", [], {})]
+    chosen, rejected = (
+        [name for name in filled if name not in columns.KNOWN and side.fullmatch(columns.folded(name))]
+        for side in (CHOSEN, REJECTED)
+    )
+    # Alone, a number or a truth value is a score or a flag; in a pair it is an answer.
+    if not (chosen and rejected) and not any(_is_answer(row.fields[name]) for name in chosen + rejected):
+        return [], []
+    return chosen, rejected
 
 
 def _spelled(value: object) -> str:

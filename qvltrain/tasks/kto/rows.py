@@ -2,7 +2,7 @@
 
 from qvltrain.config import Config
 from qvltrain.data.chat.conversation import Conversation, parse_conversation
-from qvltrain.data.chat.feedback import VERDICTS
+from qvltrain.data.chat.feedback import VERDICTS, preference_columns
 from qvltrain.data.chat.sequence import TokenSequence
 from qvltrain.data.chat.template import Template
 from qvltrain.data.files.columns import folded
@@ -25,6 +25,9 @@ class VerdictEncoder(AnswerEncoder):
 
     def encode(self, row: Row) -> list[TokenSequence]:
         if (good := verdict(row)) is None:
+            chosen, rejected = preference_columns(row)
+            if rejected:
+                raise RowError(f"{' and '.join(chosen + rejected)}: KTO cannot learn from a pair, which task dpo does")
             raise RowError("no label: expected true or false in that column, to which data.columns can rename another")
         return [self.answer(conversation_of(row), "chosen" if good else "rejected")]
 

@@ -182,6 +182,7 @@ def test_every_layout_of_a_verdict_is_read_whole(layout, encoders, folder):
         ("dpo", {"chosen": "Yes", "rejected": "No"}, "rejected answers no prompt; the row has chosen, rejected"),
         ("dpo", PAIRS["swift-whole"] | {"images": ["a.png"], "rejected_images": None}, "column rejected_images"),
         ("kto", chat("Hi", "Hello"), "no label"),
+        ("kto", {"prompt": "Hi", "chosen": "Yes", "rejected": "No"}, "chosen and rejected: .* task dpo"),
         ("kto", chat("Hi", "Hello", label="good"), "label: expected true or false, got 'good'"),
         ("kto", chat("Hi", "Hello", label=True, kto_tag=False), "label and kto_tag contradict"),
         ("kto", chat("Hi", "Hello", "And?", label=False), "the rejected answer has no labelled token"),
