@@ -152,7 +152,11 @@ def _check_rollout(arguments: argparse.Namespace) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="qvltrain", description="Train Qwen3-VL: SFT, GRPO, embeddings, rerankers.")
+    description = (
+        "Train Qwen3-VL, Qwen3.5, Qwen2.5-VL, and Qwen or Llama-shaped text models: "
+        "SFT, GRPO, DPO, KTO, distillation, embedders and rerankers."
+    )
+    parser = argparse.ArgumentParser(prog="qvltrain", description=description)
     parser.add_argument("--version", action="version", version=qvltrain.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
@@ -182,11 +186,11 @@ def _parser() -> argparse.ArgumentParser:
     plan = add("plan", _plan, "predict memory and step time, without a GPU or weights")
     plan.add_argument("--gpus", type=int, metavar="N", help="on all nodes together")
     plan.add_argument("--gpu-memory-gib", type=float, metavar="G")
-    plan.add_argument("--json", action="store_true")
+    plan.add_argument("--json", action="store_true", help="print JSON in place of the report")
     scale = add("scale", _scale, "time the config on 1, 2, 4, ... of its devices, and print the efficiency")
     scale.add_argument("--devices", type=_numbers, metavar="N,N", help="the numbers to time, on all nodes together")
     scale.add_argument("--steps", type=int, default=20, metavar="N", help="of each run; default: %(default)s")
-    scale.add_argument("--json", action="store_true")
+    scale.add_argument("--json", action="store_true", help="print JSON in place of the table")
     export = add("export", _export, "write a checkpoint as a Hugging Face folder or PEFT adapter", with_config=False)
     export.add_argument("checkpoint", metavar="SOURCE", help="a run's folder, a checkpoint, final/ or a PEFT adapter")
     export.add_argument("--output", required=True, metavar="DIR")

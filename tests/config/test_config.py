@@ -183,5 +183,5 @@ def test_help_imports_no_torch():
     imports = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "qvltrain", "--help"], capture_output=True, text=True
     )
-    assert "from-swift" in imports.stdout
+    assert all(word in imports.stdout for word in ("from-swift", "DPO", "KTO", "distillation", "Llama"))
     assert "torch" not in imports.stderr
