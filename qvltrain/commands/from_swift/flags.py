@@ -228,7 +228,7 @@ UNSUPPORTED = {
         "name the data's own files in data.train"
     ),
     "use_chat_template=true template_backend=swift response_prefix add_non_thinking_prefix=true": (
-        "the template is fixed"
+        "use data.template and data.thinking, or response_prefix in a row's chat_template_kwargs"
     ),
     "early_stop_interval callbacks load_best_model_at_end=false eval_on_start=false": (
         "use checkpoint.monitor, or a Lightning callback"
