@@ -144,7 +144,7 @@ def test_data_without_a_usable_row_fails_even_when_skipping(tiny_model, tmp_path
 @pytest.mark.parametrize(
     ("setting", "message"),
     [
-        ("checkpoint.monitor=val/los", "validation logs no val/los. Did you mean val/loss?"),
+        ("checkpoint.monitor=loss", "Did you mean val/loss?"),
         ("sft.channel_weights={pets: 2}", "sft.channel_weights"),
     ],
 )

@@ -19,7 +19,8 @@ def check_as_fit(survey: Survey) -> None:
     task, data = pkgutil.resolve_name(config.spec.module)(config), DataModule(config)
     data.encoder, data.indexes = survey.encoder, survey.indexes
     task.check_settings(data, training=True)
-    check_monitor(task, data.indexes[1], has_user_code=False)
+    # The config may be one for a Python program, whose callbacks log further metrics.
+    check_monitor(task, data.indexes[1], has_user_code=True)
 
 
 def setting_warnings(survey: Survey) -> list[str]:
