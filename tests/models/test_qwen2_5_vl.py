@@ -25,6 +25,7 @@ from qvltrain.models.footprint import Footprint
 from qvltrain.models.inputs import PassSize
 from qvltrain.models.layers.block import Recompute
 from qvltrain.models.picture_cache import PictureCache
+from qvltrain.models.qwen2_5_vl.vision import WIDTH_MULTIPLE
 from qvltrain.models.registry import read_architecture
 from tests.support import assert_close_tensors, chat, direct, reference, relative_error, write_picture
 from tests.support.media_files import encode, make_encoder, shown, write_video
@@ -67,7 +68,8 @@ def assert_matches_transformers(folder, rows, engine=None, model=None):
     expected = F.cross_entropy(expected_logits[batch.targets.index], batch.targets.label)
     expected.backward()
     assert relative_error(loss, expected) < TOLERANCE
-    expected_gradients = {n: torch.zeros_like(p) if p.grad is None else p.grad for n, p in model.named_parameters()}
+    trained = ((name, value) for name, value in model.named_parameters() if value.requires_grad)
+    expected_gradients = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in trained}
     expected_gradients = adapter_gradients(model) if isinstance(model, peft.PeftModel) else expected_gradients
     assert_close_tensors(gradients, expected_gradients, TOLERANCE)
 
@@ -75,6 +77,13 @@ def assert_matches_transformers(folder, rows, engine=None, model=None):
 @pytest.mark.parametrize("case", ["text", "picture", "video", "packed"])
 def test_ids_logits_loss_and_gradients(folder, rows, case):
     assert_matches_transformers(folder, [rows[case]] if case in rows else list(rows.values()))
+
+
+def test_a_frozen_tower_whose_mlp_is_widened(folder, rows):
+    engine, model = direct.build_engine(folder, freeze=["vision"]), load_model(folder)
+    assert engine.model.architecture.vision.mlp % WIDTH_MULTIPLE
+    model.model.visual.requires_grad_(False).merger.requires_grad_(True)
+    assert_matches_transformers(folder, [rows["picture"], rows["video"]], engine, model)
 
 
 def test_published_head_sizes_and_a_tied_head_under_recomputation(tmp_path, rows):

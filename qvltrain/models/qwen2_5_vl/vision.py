@@ -3,12 +3,13 @@
 import dataclasses
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from qvltrain.models.inputs import Pictures
 from qvltrain.models.layers.backends import Attention
 from qvltrain.models.layers.block import Block
-from qvltrain.models.layers.linear import Linear
+from qvltrain.models.layers.linear import Linear, RecomputeInput
 from qvltrain.models.layers.mlp import SwiGLU
 from qvltrain.models.layers.norms import RMSNorm
 from qvltrain.models.layers.patches import PatchProjection, VisionAttention, patch_angles
@@ -16,9 +17,13 @@ from qvltrain.models.layers.sublayer import Context, Sublayer
 from qvltrain.models.qwen2_5_vl.shape import WindowTowerShape
 from qvltrain.models.tower import Tower
 from qvltrain_kernels.attention import Segments
+from qvltrain_kernels.nf4 import dense
 from qvltrain_kernels.pointwise import Pointwise
+from qvltrain_kernels.swiglu import swiglu
 
 EPS = 1e-6
+# cuBLAS has only slow kernels for other widths, such as the 3B and 7B towers' 3,420.
+WIDTH_MULTIPLE = 8
 
 
 class WindowAttention(VisionAttention):
@@ -27,13 +32,28 @@ class WindowAttention(VisionAttention):
         return 0
 
 
+class VisionMLP(SwiGLU):
+    def forward(self, x: Tensor, context: Context, recompute_input: RecomputeInput) -> Tensor:
+        """A frozen one runs on copies of its weights that are widened with zeros."""
+        extra, (gate, up, down) = -self.shape.mlp % WIDTH_MULTIPLE, self.layers
+        trains = x.requires_grad or any(value.requires_grad for value in self.parameters())
+        if not extra or trains or any(layer.lora_A is not None for layer in self.layers):
+            return super().forward(x, context, recompute_input)
+
+        def widened(layer: Linear) -> Tensor:
+            assert layer.bias is not None
+            return F.linear(x, F.pad(dense(layer.weight), (0, 0, 0, extra)), F.pad(layer.bias, (0, extra)))
+
+        return F.linear(swiglu(widened(gate), widened(up)), F.pad(dense(down.weight), (0, extra)), down.bias)
+
+
 class VisionBlock(Block):
     def __init__(self, shape: WindowTowerShape, windowed: bool) -> None:
         super().__init__()
         self.norm1 = RMSNorm(shape.hidden, EPS)
         self.attn = WindowAttention(shape) if windowed else VisionAttention(shape)
         self.norm2 = RMSNorm(shape.hidden, EPS)
-        self.mlp = SwiGLU(shape, bias=True)
+        self.mlp = VisionMLP(shape, bias=True)
 
     def parts(self) -> tuple[RMSNorm, Sublayer, RMSNorm, Sublayer]:
         return self.norm1, self.attn, self.norm2, self.mlp
