@@ -1,5 +1,5 @@
 # Qwen3-VL-Embedding-2B, every weight trained, 16 pairs a step, with MRL: the job that ran out of memory in
-# ms-swift#9885. It needs no memory setting. Hardware: one 80 GB GPU, filled to 74 GiB; on several, raise batch.rows.
+# ms-swift#9885. It needs no memory setting. Hardware: one 80 GB GPU, filled to 75 GiB; on several, raise batch.rows.
 task: embedding
 output_dir: runs/embedding-2b-mrl
 model:

@@ -1,5 +1,5 @@
 # QLoRA on Qwen3-VL-8B, with the qlora extra. Hardware: one 16 GB GPU.
-# On an H100 held to that size, a step takes 1.9 s and peaks at 12.8 GiB (docs/performance.md, "Small cards").
+# docs/performance.md has its time and memory, under "Small cards".
 task: sft
 output_dir: runs/sft-8b-16gb
 model:

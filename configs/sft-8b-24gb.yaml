@@ -1,5 +1,5 @@
 # LoRA on Qwen3-VL-8B. Hardware: one 24 GB GPU.
-# On an H100 held to that size, a step takes 1.8 s and peaks at 21.3 GiB (docs/performance.md, "Small cards").
+# docs/performance.md has its time and memory, under "Small cards".
 task: sft
 output_dir: runs/sft-8b-24gb
 model:

@@ -1,4 +1,4 @@
-# LoRA on Qwen3-VL-8B's language model. Hardware: one 80 GB GPU, of which it uses 55 GiB.
+# LoRA on Qwen3-VL-8B's language model. Hardware: one 80 GB GPU, of which it uses 48 GiB.
 task: sft
 output_dir: runs/sft-8b-lora
 model:

@@ -1,4 +1,4 @@
-# LoRA on Qwen2.5-VL-7B's language model. Hardware: one 80 GB GPU by `plan`; it has not been run on one.
+# LoRA on Qwen2.5-VL-7B's language model. Hardware: one 80 GB GPU, of which it uses 42 GiB.
 task: sft
 output_dir: runs/sft-qwen2.5-vl-7b-lora
 model:

@@ -71,7 +71,7 @@ def test_less_memory_means_more_recomputation_and_a_slower_step(described):
     ],
 )
 def test_memory_is_within_a_tenth_above_a_gpus(described, name, size, layout, largest, measured_gib):
-    """The measurements are those of docs/performance.md, without recomputation."""
+    """Peaks that were measured without recomputation; with several devices, on a simulated rank."""
     config = load_config(name, [f"model.path={described / size}"])
     blueprint = Blueprint(config.model)
     state, footprint = run_memory(config, blueprint, 2, layout), run_footprint(config, blueprint, 2)
