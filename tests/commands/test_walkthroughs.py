@@ -69,8 +69,7 @@ def test_from_raw_files_to_a_model_that_transformers_loads(
     defined = follow(title, untied_model)
     lines = read_jsonl("predictions.jsonl")
     assert [(line["response"], line["labels"]) for line in lines] == [(answer, answer)] * 2
-    # The page shows only once how transformers loads an export.
-    assert title == "Grounding" or defined["answer"] == answer
+    assert defined["answer"] == answer
     assert f'{{"{metric}": {perfect:.1f}' in capsys.readouterr().out
     assert perfect in [line.get(f"val/{metric}") for line in metrics(next(tmp_path.glob("runs/*")))]
     assert all("data:image/jpeg" in (tmp_path / page).read_text() for page in ("check.html", "worst.html"))
